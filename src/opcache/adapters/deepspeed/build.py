@@ -17,6 +17,7 @@ from opcache.adapters.deepspeed.builders import import_builders
 from opcache.adapters.deepspeed.probes import answer_cuda_version
 from opcache.adapters.protocol import Commands, Unbuildable
 from opcache.adapters.torch import build as torch_build
+from opcache.adapters.torch.gpus import show_gpus
 from opcache.adapters.torch.includes import Closure, SearchPath
 from opcache.host import cpu
 from opcache.host.memo import FileMemo, read_bytes
@@ -46,7 +47,7 @@ def commands(request: Request, target: Target, folder: str) -> Commands:
     os.environ.update(request.spec["variables"])
     _show_cpu(target.cpu or cpu.levels()[0])
     if request.uses_gpu:
-        _show_gpus(base, torch_build.show_gpus(target))
+        _show_gpus(base, show_gpus(target))
     found_by_probe = _follow_link_tests(base)
     arguments = _load_arguments(type(_builders[request.name])())
     for name, flags in found_by_probe.items():

@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opcache.adapters.torch import architectures
 from opcache.adapters.torch.flags import Flags, words_of
 from opcache.adapters.torch.folders import holds_toolkit, may_hold_users
 from opcache.adapters.torch.includes import Closure, SearchPath
@@ -44,9 +45,7 @@ def spec_of(arguments: Mapping[str, Any], inline: bool = False) -> dict[str, Any
     if unknown:
         raise Uncacheable(f"it uses {unknown[0]}, an argument of torch's that this opcache does not know")
     if spec["with_cuda"]:
-        # Code for sm_90a is other code than for sm_90, and only this variable tells which a job wants.
-        listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").replace("+PTX", "").split()
-        spec["specific_gpus"] = sorted({gpu for gpu in listed if gpu[0].isdigit() and not gpu[-1].isdigit()})
+        spec.update(architectures.spec_entries())
     return spec
 
 
@@ -61,7 +60,7 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
     if spec["with_cuda"]:
         variables = torch.device_variables()
         fields.update(variables, with_cuda="True", extra_cuda_cflags=device.text)
-        fields["TORCH_CUDA_ARCH_LIST"] = ";".join(spec["specific_gpus"])
+        fields.update(architectures.key_fields(spec))
     if spec["is_standalone"]:
         fields["a program that runs with the torch in"] = torch.folder  # torch gives it an rpath
 
@@ -80,9 +79,9 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
     fields["includes"] = digest_of(json.dumps(closure.edges).encode())
 
     inputs = Inputs(TORCH_EXTENSION, spec["name"], {k: v for k, v in fields.items() if v}, closure.digests)
-    shaping = [*_SEARCH_VARIABLES, *(["TORCH_CUDA_ARCH_LIST"] if spec.get("specific_gpus") else [])]
-    more = {"variables": variables, "shaped_by": {name: os.environ[name] for name in shaping if os.environ.get(name)}}
-    return Request(inputs, inputs.key(), {**spec, **more}, closure.paths, spec["with_cuda"])
+    shaped_by = {name: os.environ[name] for name in _SEARCH_VARIABLES if os.environ.get(name)}
+    spec = {**spec, "variables": variables, "shaped_by": shaped_by}
+    return architectures.completed(Request(inputs, inputs.key(), spec, closure.paths, spec["with_cuda"]))
 
 
 def owns(request: Request, path: str) -> bool:
