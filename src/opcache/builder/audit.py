@@ -34,7 +34,9 @@ def audit(job: Job) -> None:
             raise _changed(path)
     keyed = {os.path.realpath(path) for path in job.request.paths.values()}
     others = tuple(f"{folder}/" for folder in (*job.toolchain.own_folders, os.path.realpath(job.folder)))
-    named = {name for _, output in job.compiles for name in _read_for(Path(job.folder, output + ".d"))}
+    # Plain assembly is not preprocessed, so the compiler writes no list for it.
+    outputs = [output for command, output in job.compiles if not re.search(r"\.s'? -o ", command)]
+    named = {name for output in outputs for name in _read_for(Path(job.folder, output + ".d"))}
     named |= _linked(job)
     # A toolchain's header may be a link into a package store, and so count by either of its names.
     paths = {

@@ -107,8 +107,8 @@ def _stamp(statuses: list[os.stat_result]) -> Digest:
 
 
 def read_bytes(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
 def file_digest(path: str) -> Digest:

@@ -41,7 +41,9 @@ def entry_of(request: Request) -> tuple[str, Any] | None:
     if request.kind == TRITON_MODULE:
         kept = {name: spec[name] for name in ("source", "include_dirs", "libraries", "ccflags")}
         return ("launcher", {"triton": triton_version(), **kept}) if request.name == LAUNCHER else None
-    entry = {name: value for name, value in spec.items() if name not in ("variables", "shaped_by")}
+    entry = {
+        name: value for name, value in spec.items() if name not in ("variables", "shaped_by", "in_build_directory")
+    }
     # load_inline's sources will be gone when the job has ended.
     entry["generated"] = {os.path.basename(path): os.fsdecode(read_bytes(path)) for path in spec["generated"]}
     entry["sources"] = [os.path.basename(path) if path in spec["generated"] else path for path in spec["sources"]]
@@ -79,7 +81,8 @@ def _extension(
         for name, text in entry["generated"].items():
             if not os.path.exists(f"{written}/{name}") or read_bytes(f"{written}/{name}") != os.fsencode(text):
                 replace_file(f"{written}/{name}", os.fsencode(text))
-        spec = {**entry, "sources": sources, "extra_include_paths": folders}
+        directory = entry["build_directory"] and os.path.join(here, entry["build_directory"])
+        spec = {**entry, "sources": sources, "extra_include_paths": folders, "build_directory": directory}
         request = request_half(TORCH_EXTENSION).request_for(spec, node_folder)
     except (Uncacheable, OSError) as error:
         reason = f"{error.filename} cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)

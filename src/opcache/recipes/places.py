@@ -45,7 +45,7 @@ class Places:
 def _converted(entry: dict[str, Any], convert: Callable[[str], str]) -> dict[str, Any]:
     def value_of(value: Any) -> Any:
         if isinstance(value, dict):
-            return {name: convert(text) for name, text in value.items()}
+            return {name: value_of(item) for name, item in value.items()}
         if isinstance(value, list):
             return list(map(convert, value))
         return convert(value) if isinstance(value, str) else value

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from opcache.adapters.torch import overrides
 from opcache.adapters.torch.request import has_device_code
 from opcache.host.folder import replace_file
 from opcache.host.textfile import read_toml
@@ -32,6 +33,8 @@ _TABLES: dict[str, dict[str, Any]] = {
         "is_standalone": False,
         "specific_gpus": [],
         "generated": {},
+        "build_directory": "",
+        "overrides": {},
     },
     "launcher": {"triton": str, "source": str, "include_dirs": [], "libraries": [], "ccflags": []},
     "kernel": {"name": str, "triton": "", "gpu": "", "path": "", "variables": {}, "arguments": "{}", "skipped": ""},
@@ -121,6 +124,9 @@ def _checked(entry: Mapping[str, Any], table: str, where: str) -> Entry:
     for name, usual in keys.items():
         if isinstance(usual, type) and entry.get(name, "") == "":
             raise UsageError(f"{where} lacks {name}")
+        if name == "overrides":
+            _require_overrides(entry.get(name, usual), f"{where}: {name}")
+            continue
         _require(entry.get(name, usual), usual if isinstance(usual, type) else type(usual), f"{where}: {name}")
     for name in {"arguments", "timings"} & entry.keys():
         try:
@@ -133,6 +139,15 @@ def _checked(entry: Mapping[str, Any], table: str, where: str) -> Entry:
     if table == "kernel" and not complete["skipped"]:
         _require_whole_kernel(complete, where)
     return complete
+
+
+def _require_overrides(value: Any, what: str) -> None:
+    if not isinstance(value, dict):
+        raise UsageError(f"{what} must be a table of lists of strings")
+    for name, words in value.items():
+        if name not in overrides.NAMES:
+            raise UsageError(f"{what} has no key {name!r}.{suggestion(name, overrides.NAMES)}")
+        _require(words, list, f"{what}: {name}")
 
 
 def _require_whole_kernel(entry: Entry, where: str) -> None:

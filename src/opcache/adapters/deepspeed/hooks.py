@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from opcache.adapters.protocol import Resolver
 
 _BESIDE = ("load", "is_compatible")  # they have no say in what is compiled
+_ENTRIES = ("load", "_jit_compile")  # of cpp_extension; a job's wrapper around one may add flags
 
 
 def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -> None:
@@ -61,6 +62,8 @@ def _patch_builders(base: ModuleType, resolver: Resolver) -> None:
         accelerators = sys.modules.get("deepspeed.accelerator")
         accelerator = accelerators.get_accelerator() if accelerators else None
         if accelerator is None or accelerator._name not in ACCELERATORS or not _is_stock(builder, accelerator):
+            return None
+        if _torch_is_patched(builder):
             return None
         return request_for(spec_of(builder.name, accelerator._name), resolver.node_folder)
 
@@ -103,6 +106,19 @@ def _is_stock(builder: Any, accelerator: Any) -> bool:
             if not all(_file_of(code).startswith(homes) for code in (owner, *filter(callable, members))):
                 return False
     return True
+
+
+def _torch_is_patched(builder: Any) -> bool:
+    """Return True if the job has changed a part of cpp_extension that this op's build goes through."""
+    patches = getattr(sys.modules.get("opcache.adapters.torch.patches"), "current", None)
+    if patches is None or not patches.changed(with_device=True, also=_ENTRIES):
+        return False
+    from opcache.adapters.torch.request import has_device_code
+
+    try:
+        return bool(patches.changed(has_device_code(builder.sources()), also=_ENTRIES))
+    except Exception:  # some builders ask the GPU which sources they need
+        return True
 
 
 def _file_of(code: Any) -> str:

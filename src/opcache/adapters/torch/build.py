@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 from opcache.adapters.protocol import Commands, Compile
-from opcache.adapters.torch import gpus
+from opcache.adapters.torch import gpus, overrides, patches
+from opcache.adapters.torch.folders import is_toolkit
 from opcache.adapters.torch.request import FLAG_LISTS
 from opcache.model.errors import BuildError
 from opcache.model.request import Request
@@ -31,6 +34,12 @@ def commands(request: Request, target: Target, folder: str) -> Commands:
     spec = request.spec
     arguments = {name: spec[name] for name in ("name", "sources", "extra_include_paths", "with_cuda", "is_standalone")}
     arguments.update({name: [shlex.quote(word) for word in spec[name]] for name in FLAG_LISTS})
+    if request.uses_gpu:
+        # torch makes the toolkit's folder a system folder, which puts it behind every -I. Here the home is another one.
+        arguments["extra_include_paths"] = sorted(spec["extra_include_paths"], key=is_toolkit)
+    for name, path in spec["in_build_directory"].items():
+        os.makedirs(os.path.dirname(f"{folder}/{name}"), exist_ok=True)
+        os.symlink(path, f"{folder}/{name}")
     return gpus.commands_for(
         request, target, lambda: written_by_torch({**arguments, "is_python_module": False}, request, folder)
     )
@@ -47,6 +56,8 @@ def written_by_torch(arguments: Mapping[str, Any], request: Request, folder: str
     if not hasattr(cpp_extension, "_run_ninja_build"):
         raise BuildError(f"torch {torch.__version__} builds extensions in a way that this opcache does not recognise")
     cpp_extension._run_ninja_build = stop
+    overridden = request.spec.get("overrides", {})
+    _repeat_patches(cpp_extension, overridden)
     if torch.version.hip and request.uses_gpu:
         arguments = _on_a_copy(arguments, request, f"{folder}/sources")
     with suppress(_Written):
@@ -57,9 +68,39 @@ def written_by_torch(arguments: Mapping[str, Any], request: Request, folder: str
     *compiles, link = (edge for edge in json.loads(listing.stdout) if edge["command"])
     if not all(edge["output"].endswith(".o") for edge in compiles) or not link["output"].startswith(request.name):
         raise BuildError(f"torch {torch.__version__} wrote a ninja file that this opcache does not recognise")
-    steps = [Compile(edge["command"], edge["output"], edge["output"].endswith(".cuda.o")) for edge in compiles]
+    for_host, for_device = overridden.get(overrides.HOST_VARIABLE, []), _for_nvcc(overridden)
+    steps = []
+    for edge in compiles:
+        device = edge["output"].endswith(".cuda.o")
+        steps.append(Compile(_with_flags(edge["command"], for_device if device else for_host), edge["output"], device))
     per_gpu = any(step.device for step in steps)
-    return Commands(steps, link["command"], link["output"], dict(request.spec["variables"]), per_gpu, False)
+    linking = _with_flags(link["command"], for_host)
+    return Commands(steps, linking, link["output"], dict(request.spec["variables"]), per_gpu, False)
+
+
+def _repeat_patches(cpp_extension: ModuleType, overridden: overrides.Overrides) -> None:
+    """Give this process's cpp_extension the lists and the answers that the job's had."""
+    names = vars(cpp_extension)
+    for name in overridden.keys() & {*patches.DEVICE_LISTS, *patches.DEVICE_FUNCTIONS, *patches.HOST_FUNCTIONS}:
+        words = list(map(shlex.quote, overridden[name]))
+        if name == "include_paths":  # torch quotes these itself
+            homes = {patches.TORCH: names["_TORCH_PATH"], patches.TOOLKIT: names["ROCM_HOME"] or names["CUDA_HOME"]}
+            parts = (folder.partition("/") for folder in overridden[name])
+            words = [f"{homes.get(first) or first}/{rest}" for first, _, rest in parts]
+        names[name] = words if name in patches.DEVICE_LISTS else lambda *_, words=words, **__: list(words)
+
+
+def _for_nvcc(overridden: overrides.Overrides) -> list[str]:
+    """nvcc refuses the flags in CC that only a host compiler knows, so those are passed on."""
+    passed_on = (re.sub(r"^(?=-(pthread|[fmWB]))", "-Xcompiler=", word) for word in overridden.get("CC", ()))
+    return [*overridden.get("PYTORCH_NVCC", ()), *passed_on]
+
+
+def _with_flags(command: str, words: Sequence[str]) -> str:
+    """Put the words right after the program, where they stood in the variable that names it."""
+    # ninja would have made $ of $$.
+    inserted = "".join(f" {shlex.quote(word.replace('$$', '$'))}" for word in words)
+    return re.sub(r"^(?:'[^']*'|\S)+", lambda program: program[0] + inserted, command, count=1)
 
 
 def _on_a_copy(arguments: Mapping[str, Any], request: Request, root: str) -> dict[str, Any]:

@@ -26,6 +26,11 @@ _HEADER_OPTIONS = {"--pre-include": "-include", "-include": "-include", "-imacro
 # Their values end up in the binary as they are, or name no file.
 _LITERAL = ("-D", "-U", "-l", "-Wl,-rpath", "-Wl,-R", "-Wl,--rpath", "-Wl,-soname")
 _SHELL = re.compile(r"`|\$\$(?!ORIGIN|\{ORIGIN)")
+_QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
+_SHELL_SYNTAX = r"[;&|<>]|(?<!\S)#|(?<!\S)[^-\s]\S*[\[?]"
+# What follows one of these is a list of another program's flags.
+_PASSED_ON = ("-Xcompiler", "--compiler-options")
+_INNER_FOLDER = r"(?<=[,= ])(-[IL],?|-isystem[, ]|-iquote[, ]|-idirafter[, ])([^, ]+)|^(--include-directory)=(.+)"
 
 
 def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
@@ -35,7 +40,8 @@ def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
         words = list(_expanded(shlex.split(line), base))
     except (ValueError, RecursionError) as error:
         raise Uncacheable(f"its flags cannot be split ({error})") from None
-    if _SHELL.search(line) or any(("*" in word and word[0] != "-") or word[0:1] == "~" for word in words):
+    has_syntax = _SHELL.search(line) or re.search(_SHELL_SYNTAX, re.sub(_QUOTED, "_", line))
+    if has_syntax or any(("*" in word and word[0] != "-") or word[0:1] == "~" for word in words):
         raise Uncacheable("its flags leave something for the shell to expand, so they do not say what is built")
     result = []
     for option, value in _parsed(words):
@@ -47,6 +53,7 @@ def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
         elif value.startswith(_LITERAL):
             result.append(value)
         else:
+            value = re.sub(_INNER_FOLDER, lambda match: _anchored_folder(match, base), value)
             result.append("".join(_anchored(part, base) for part in _parts(value)))
     return result
 
@@ -55,38 +62,59 @@ class Flags:
     """One list of absolute `words_of`."""
 
     def __init__(self, words: Sequence[str]) -> None:
-        self.folders: dict[str, list[str]] = {option: [] for option in _FOLDER_OPTIONS.values()}
+        self.folders: dict[str, list[str]] = {option: [] for option in (*_FOLDER_OPTIONS.values(), "-Wa,-I")}
         self.headers: list[str] = []  # included before the source
         self.files: list[str] = []  # objects, static libraries, linker scripts, response files
-        self.libraries: list[str] = []
-        text = []
+        self.shared_libraries: list[str] = []  # named by their paths
+        self.libraries: list[tuple[str, bool]] = []  # each name of -l, and whether a shared library will do
+        text: list[str] = []
         for option, value in _parsed(words):
+            if option and text[-1:] and text[-1] in _PASSED_ON and not os.path.exists(value):
+                value, *rest = re.split(r",| +(?=-)", value)  # as in -Xcompiler -I/folder,-O3
+                text += rest
+                self._add_inner_folders(",".join(["", *rest]))
             if option in self.folders:
-                self.folders[option].append(value)
+                # nvcc takes a list of folders.
+                self.folders[option] += [value] if os.path.isdir(value) else value.split(",")
                 text += [option + value] if is_system(value) else []
             elif option:
                 self.headers.append(value)
                 text.append(f"{option} {os.path.basename(value)}")
+            elif value.startswith(_LITERAL):
+                text.append(value)
             else:
-                text.append(value if value.startswith(_LITERAL) else "".join(map(self._path_free, _parts(value))))
-        for_linker = [part for word in words for part in (word.split(",") if word.startswith("-Wl,") else [word])]
-        for word, following in zip(for_linker, [*for_linker[1:], ""]):
-            if word.startswith(("-l", "-L")):
-                (self.libraries if word[1] == "l" else self.folders["-L"]).append(word[2:] or following)
+                text.append("".join(map(self._path_free, _parts(value))))
+                self._add_inner_folders(value)
         self.text = shlex.join(text)
+        self._add_libraries(words)
 
-    def static_libraries(self) -> Iterator[str]:
-        """Those in the user's folders that `-l` may link in."""
-        folders = list(filter(None, (*self.folders["-L"], *os.environ.get("LIBRARY_PATH", "").split(":"))))
-        for library in self.libraries:
-            name = library[1:] if library.startswith(":") else f"lib{library}.a"
-            if ".so" not in name:
-                yield from [path for folder in folders if is_users_file(path := f"{folder}/{name}")][:1]
+    def _add_inner_folders(self, word: str) -> None:
+        """Note the folders among flags that are passed on, as in -Wp,-I/folder."""
+        for inner, folder, _, long in re.findall(_INNER_FOLDER, word):
+            option = "-Wa,-I" if word.startswith("-Wa,") else inner.rstrip(", ") or "-I"
+            self.folders[option] += [] if option == "-L" else [folder or long]
+
+    def _add_libraries(self, words: Sequence[str]) -> None:
+        for_linker = [part for word in words for part in (word.split(",") if word.startswith("-Wl,") else [word])]
+        for_linker = [word for word in for_linker if word not in ("-Wl", "-Xlinker")]
+        shared, saved = True, []
+        for word, following in zip(for_linker, [*for_linker[1:], ""]):
+            word = re.sub(r"^--library(-path)?(=|$)", lambda match: "-L" if match[1] else "-l", word)
+            if word.startswith("-l"):
+                self.libraries.append((word[2:] or following, shared))
+            elif word.startswith("-L"):
+                self.folders["-L"].append(word[2:] or following)
+            elif word in ("-Bstatic", "-dn", "-non_shared", "-Bdynamic", "-dy", "-call_shared"):
+                shared = word in ("-Bdynamic", "-dy", "-call_shared")
+            elif word == "--push-state":
+                saved.append(shared)
+            elif word == "--pop-state" and saved:
+                shared = saved.pop()
 
     def _path_free(self, part: str) -> str:
-        # A shared library that is named by its path may be looked for there at run time, so that path stays.
-        shared = re.search(r"\.so(\.|$)", os.path.basename(part))
-        if part.startswith("/") and not shared and is_users_file(part):
+        if part.startswith("/") and re.search(r"\.so(\.|$)", os.path.basename(part)):
+            self.shared_libraries.append(part)  # it may be looked for there at run time, so the path stays
+        elif part.startswith("/") and is_users_file(part):
             self.files.append(part)
             return os.path.basename(part)
         return part
@@ -119,3 +147,9 @@ def _parts(word: str) -> list[str]:
 
 def _anchored(path: str, base: str) -> str:
     return os.path.join(base, path) if path and os.path.isfile(os.path.join(base, path)) else path
+
+
+def _anchored_folder(match: re.Match[str], base: str) -> str:
+    folder = match[2] or match[4]
+    whole = os.path.join(base, folder)
+    return match[0].removesuffix(folder) + whole if os.path.isdir(whole) else match[0]

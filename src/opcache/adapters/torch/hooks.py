@@ -22,6 +22,9 @@ _PRECOMPILED_HEADERS = ("_check_and_build_extension_h_precompiler_headers", "rem
 def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -> None:
     import inspect
 
+    from opcache.adapters.torch import patches
+
+    imported_earlier = hasattr(module, "load")
     execute()
     original: Any = getattr(module, "_jit_compile", None)
     signature = inspect.signature(original) if callable(original) else None
@@ -57,3 +60,4 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
     replacements: dict[str, Any] = {"_jit_compile": jit_compile, "_get_build_directory": build_directory}
     replacements.update(dict.fromkeys(_PRECOMPILED_HEADERS, lambda *_, **__: None))
     vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
+    patches.current = patches.Patches(module, imported_earlier)

@@ -31,7 +31,7 @@ def load(
     if not arguments["sources"] or (arguments["is_python_module"] and arguments["is_standalone"]):
         return upstream()  # raises torch's own error before it looks for a compiler
     try:
-        name, path = _resolved(request_for(spec_of(arguments, inline), resolver.node_folder), resolver)
+        name, path = _resolved(request_for(spec_of(arguments, inline, own_folder), resolver.node_folder), resolver)
     except Uncacheable as error:
         resolver.decline(TORCH_EXTENSION, name, str(error))
         return upstream()
