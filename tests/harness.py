@@ -165,6 +165,8 @@ class Site:
         self.env.update(PATH=f"{BIN}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin", HOME=str(trials.parent / "home"))
         self.env.update(OPCACHE_STORE=str(self.store), OPCACHE_LOG=str(self.log), OMP_NUM_THREADS="1")
         self.env.update(AWS_EC2_METADATA_DISABLED="true")
+        choice = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+        self._callers_gpus = {name: os.environ[name] for name in choice if name in os.environ}
         self.new_node()
 
     def use_store(self, *locations):
@@ -206,7 +208,10 @@ class Site:
         self.script(f"from torch.utils.cpp_extension import load\nresult(load({name!r}, **{arguments!r}).value())")
 
     def start(self, *command, env=None, **options):
-        environment = {name: value for name, value in {**self.env, **(env or {})}.items() if value is not None}
+        given = {**self.env, **(env or {})}
+        if "STAND_IN_GPUS" not in given:  # a job must use only the real GPUs that the caller was given
+            given = {**self._callers_gpus, **given}
+        environment = {name: value for name, value in given.items() if value is not None}
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, **options}
         command = [str(word) for word in command]
         return subprocess.Popen(command, env=environment, cwd=self.folder, text=True, errors="replace", **options)
