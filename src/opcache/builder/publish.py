@@ -38,7 +38,8 @@ def publish(job: Job, stores: Sequence[Store], sign_key: str | None, torch: Torc
     manifest = Manifest(job.request.inputs, job.request.key, needs, files, job.output, provenance)
     archive = pack(manifest, {job.output: binary}, sign_key)
 
-    lacking = lacking_library(needs, NamedNode(job.results[0].target, torch.node()))
+    here = needs._replace(runpath=job.request.expanded(needs.runpath))
+    lacking = lacking_library(here, NamedNode(job.results[0].target, torch.node()))
     if lacking:
         progress.warn(f"{job.label} would be a miss here: it {lacking}")
     add_to_each(stores, archive.build.path, archive.data)
@@ -58,4 +59,4 @@ def linked_libraries(binary: bytes) -> tuple[dict[str, tuple[str, ...]], tuple[s
     for section in elf.iter_sections("SHT_GNU_verneed"):
         for library, versions in section.iter_versions():
             libraries[library.name] = tuple(sorted(version.name for version in versions))
-    return libraries, tuple(folder for folder in folders if folder.startswith("/"))
+    return libraries, tuple(folder for folder in folders if folder.startswith(("/", "$ORIGIN", "${ORIGIN}")))

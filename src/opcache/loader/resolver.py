@@ -15,6 +15,7 @@ from opcache.adapters.torch.installed import torch_if_any
 from opcache.host.folder import find_node_folder, make_scratch
 from opcache.loader.activation import RECORDING, job_marks
 from opcache.loader.events import Events, say
+from opcache.loader.origin import seen_from
 from opcache.loader.redirect import redirect
 from opcache.loader.shelf import Shelf
 from opcache.model.errors import CacheMiss
@@ -126,29 +127,30 @@ class Resolver:
 
     def _from_shelf(self, request: Request, search: Search | None = None) -> tuple[Verdict, str] | None:
         for verdict, path in self.shelf.accepted(request, self.node, will_open=search is None):
-            if self._opens(verdict, path, search):
+            if self._opens(request, verdict, path, search):
                 return verdict, path
         return None
 
     def _from_stores(self, search: Search) -> tuple[Verdict, str] | None:
         for found in search.accepted():
             path = self.shelf.put(found.archive)
-            if self._opens(found.verdict, path, search):
+            if self._opens(search.request, found.verdict, path, search):
                 found.refresh_age()
                 return found.verdict, path
         return None
 
-    def _opens(self, verdict: Verdict, path: str, search: Search | None) -> bool:
+    def _opens(self, request: Request, verdict: Verdict, path: str, search: Search | None) -> bool:
         """The dynamic loader has the last word: it also sees a missing symbol, which no manifest lists."""
         assert verdict.manifest is not None
-        needs = verdict.manifest.needs
+        needs, name = verdict.manifest.needs, path
         try:
             if verdict.manifest.is_library:
-                self.node.libraries.preload(needs.libraries, needs.runpath)
-                ctypes.CDLL(path, sys.getdlopenflags())
+                self.node.libraries.preload(needs.libraries, request.expanded(needs.runpath))
+                with seen_from(request.origin, path) as name:
+                    ctypes.CDLL(name, sys.getdlopenflags())
         except OSError as error:
             if search:
-                search.reject(verdict.rejected(UNLOADABLE, f"does not load: {str(error).removeprefix(path + ': ')}"))
+                search.reject(verdict.rejected(UNLOADABLE, f"does not load: {str(error).removeprefix(name + ': ')}"))
             return False
         return True
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NewType
 
 from opcache.model.record import Record
@@ -53,3 +53,14 @@ class Request(Record):
     @property
     def name(self) -> str:
         return self.inputs.name
+
+    @property
+    def origin(self) -> str:
+        """The folder that `$ORIGIN` stands for in its runpath, or "" if its flags do not name that."""
+        return str(self.spec.get("origin", ""))
+
+    def expanded(self, runpath: Iterable[str]) -> tuple[str, ...]:
+        """Return the absolute folders that a build's runpath means for this request."""
+        token = self.origin or "$ORIGIN"
+        folders = (folder.replace("${ORIGIN}", "$ORIGIN").replace("$ORIGIN", token) for folder in runpath)
+        return tuple(folder for folder in folders if folder.startswith("/"))

@@ -41,9 +41,8 @@ def entry_of(request: Request) -> tuple[str, Any] | None:
     if request.kind == TRITON_MODULE:
         kept = {name: spec[name] for name in ("source", "include_dirs", "libraries", "ccflags")}
         return ("launcher", {"triton": triton_version(), **kept}) if request.name == LAUNCHER else None
-    entry = {
-        name: value for name, value in spec.items() if name not in ("variables", "shaped_by", "in_build_directory")
-    }
+    derived = ("variables", "shaped_by", "in_build_directory", "origin")
+    entry = {name: value for name, value in spec.items() if name not in derived}
     # load_inline's sources will be gone when the job has ended.
     entry["generated"] = {os.path.basename(path): os.fsdecode(read_bytes(path)) for path in spec["generated"]}
     entry["sources"] = [os.path.basename(path) if path in spec["generated"] else path for path in spec["sources"]]

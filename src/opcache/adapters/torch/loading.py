@@ -31,17 +31,16 @@ def load(
     if not arguments["sources"] or (arguments["is_python_module"] and arguments["is_standalone"]):
         return upstream()  # raises torch's own error before it looks for a compiler
     try:
-        name, path = _resolved(request_for(spec_of(arguments, inline, own_folder), resolver.node_folder), resolver)
+        request = request_for(spec_of(arguments, inline, own_folder), resolver.node_folder)
+        name, path = _resolved(request, resolver)
     except Uncacheable as error:
         resolver.decline(TORCH_EXTENSION, name, str(error))
         return upstream()
 
-    if not own_folder:
-        _leave_copy(
-            path, os.path.join(arguments["build_directory"], name + ("" if arguments["is_standalone"] else ".so"))
-        )
+    copy = os.path.join(arguments["build_directory"], name + ("" if arguments["is_standalone"] else ".so"))
+    copied = (request.origin or not own_folder) and _leave_copy(path, copy)
     if arguments["is_standalone"]:
-        return path
+        return copy if request.origin and copied else path  # a program's $ORIGIN is the folder that really holds it
     if not arguments["is_python_module"]:
         sys.modules["torch"].ops.load_library(path)
         return path
@@ -66,11 +65,13 @@ def _registers_operators(request: Request) -> bool:
     return any(b"TORCH_LIBRARY" in read_bytes(path) for path in request.paths.values())
 
 
-def _leave_copy(path: str, destination: str) -> None:
-    """A caller that names a build directory may look there for the result, and must not find an older one."""
+def _leave_copy(path: str, destination: str) -> bool:
+    """Copy the build if possible. A caller may look in its build directory, and must not find an older one there."""
     with suppress(OSError):
         if not (os.path.exists(destination) and filecmp.cmp(path, destination, shallow=False)):
             with suppress(FileNotFoundError):  # or a later run without opcache would take the copy for its own
                 os.unlink(os.path.join(os.path.dirname(destination), ".ninja_log"))
             os.makedirs(os.path.dirname(destination), exist_ok=True)
             replace_file(destination, read_bytes(path), 0o777)
+        return True
+    return False

@@ -60,6 +60,7 @@ def spec_of(arguments: Mapping[str, Any], inline: bool = False, own_folder: bool
         "with_cuda": has_device_code(sources) if with_cuda is None else bool(with_cuda),
         "is_standalone": bool(arguments["is_standalone"]),
         "build_directory": "" if own_folder else base,
+        "origin": base,
     }
     spec["generated"] = list(sources) if inline else []
     unknown = [name for name, value in arguments.items() if value and name not in spec and name not in _UNKEYED]
@@ -103,6 +104,7 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
     more = {
         "build_directory": base if relative or closure.in_build_directory or names_origin else "",
         "in_build_directory": closure.in_build_directory,
+        "origin": spec.get("origin", base) if names_origin else "",
         "overrides": overridden,
         "variables": {**variables, **relative},
         "shaped_by": {name: os.environ[name] for name in (*_SEARCH_VARIABLES, *in_variables) if os.environ.get(name)},
