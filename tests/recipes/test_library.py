@@ -69,7 +69,8 @@ def test_an_extension_that_a_user_has_written_down_is_what_their_job_loads(site,
 
 def test_saving_over_a_recipe_keeps_what_its_user_added(site):
     site.write("job.toml", 'description = "mine"\ngpu = 9.0\ninclude = ["zero2"]\nops = ["cpu_lion"]')
-    site.opcache("warm", "--save-recipe", "job.toml", "--", "true")
+    site.extension()
+    site.record("--save-recipe", "job.toml")
     recipe = with_included(str(site.folder / "job.toml"))[0]
     assert (recipe.description, recipe.gpu, recipe.include, recipe.ops) == ("mine", ["9.0"], ["zero2"], [])
 

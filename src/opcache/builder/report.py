@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -79,6 +80,24 @@ class Report:
             "why": self.want.why,
             "targets": [result.to_json() for result in self.results],
         }
+
+
+def merged(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join reports of one request, each as `Report.to_json` gives it.
+
+    A target gets the first of its statuses in `STATUSES`, but stays `planned` only if no report says how it ended.
+    """
+    targets: dict[object, list[Mapping[str, Any]]] = {}
+    for report in reports:
+        for target in report["targets"]:
+            targets.setdefault((target["cpu"], target["gpu"]), []).append(target)
+    chosen = [
+        min(same, key=lambda one: (one["status"] == PLANNED, STATUSES.index(one["status"])))
+        for same in targets.values()
+    ]
+    status = min((target["status"] for target in chosen), key=STATUSES.index)
+    first = {name: reports[0][name] for name in ("kind", "name", "status", "key", "why")}
+    return {**first, "status": status, "targets": chosen}
 
 
 class Progress:

@@ -147,6 +147,8 @@ def build_parser() -> argparse.ArgumentParser:
     warm = add("warm", "build what the stores lack", _selectors, _store, _trust, _sign, _tools, _json)
     warm.add_argument("-j", "--jobs", metavar="N", help="compilers at once (default: what CPUs and memory allow)")
     warm.add_argument("--save-recipe", metavar="FILE", help="write down all that the command compiles")
+    about = "where the command's other nodes report (default: a folder store, the recipe's folder or this one)"
+    warm.add_argument("--shared-dir", metavar="FOLDER", help=about)
     about = "build in a job array; the options after it that are not warm's go to sbatch"
     warm.add_argument("--slurm", action="store_true", help=about)
     warm.add_argument("--force", action="store_true", help="build again what is there already")

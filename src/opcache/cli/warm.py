@@ -24,9 +24,11 @@ def run(arguments: Namespace) -> int:
         raise UsageError("--dry-run cannot tell what a command would compile without running it")
     if arguments.save_recipe and not arguments.command:
         raise UsageError("--save-recipe needs a job to watch, as in `--save-recipe job.toml -- python train.py`")
+    if arguments.shared_dir and not arguments.command:
+        raise UsageError("--shared-dir needs a job to watch, as in `--shared-dir /shared -- srun python train.py`")
     if arguments.command and arguments.slurm is not None:
         raise UsageError(
-            "--slurm cannot run a command. Record it in a job, as in `srun opcache warm -- python train.py`"
+            "--slurm cannot run a command. Submit it yourself, as in `opcache warm -- srun python train.py`"
         )
     clean_up_on_signals()
 
@@ -38,18 +40,23 @@ def run(arguments: Namespace) -> int:
                 selectors, settings, node_folder, progress, arguments.slurm, arguments.dry_run, arguments.force
             )
             requests += [one.to_json() for one in reports]
-    job_status = 0
+    job_status, reached, ok = 0, True, True
     if arguments.command:
         from opcache.cli.record import record
 
-        recorded, job_status = record(arguments, settings, node_folder)
-        requests += [request for request in recorded if all(request["key"] != other["key"] for other in requests)]
+        recorded, job_status, reached, ok = record(arguments, settings, node_folder)
+        by_key: dict[str, list[dict[str, Any]]] = {}
+        for request in (*requests, *recorded):
+            by_key.setdefault(request["key"], []).append(request)
+        requests = list(map(report.merged, by_key.values()))
 
     _show_failures(requests)
-    show_requests(requests, arguments.json, {"exit_status": job_status} if arguments.command else {})
+    if requests or reached or arguments.json:  # or else it would say that nothing needs compiling
+        show_requests(requests, arguments.json, {"exit_status": job_status} if arguments.command else {})
     if job_status:
         say(f"the command ended with status {job_status}; what it had built by then is kept")
-    return FAILED if job_status or any(request["status"] == report.FAILED for request in requests) else DONE
+    ok &= not job_status and all(request["status"] != report.FAILED for request in requests)
+    return DONE if ok else FAILED
 
 
 def _show_failures(requests: Sequence[dict[str, Any]]) -> None:

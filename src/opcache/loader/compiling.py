@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from opcache.host.folder import replace_file, scratch_folder
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 @contextmanager
 def turn(resolver: Resolver, request: Request) -> Iterator[None]:
     """The request's turn on this node. If it fails to build, so it does for the ranks that were waiting."""
+    if resolver.recording:  # before the wait, which the job may interrupt too
+        _begin(resolver, request, _recorded_targets(resolver, request))
     lock = resolver.sources.lock_of(request)
     if lock is None:
         yield
@@ -73,7 +76,11 @@ def build(resolver: Resolver, request: Request) -> Iterator[Search]:
     sources = resolver.sources
     with scratch_folder(resolver.node_folder) as temporary:
         own, unguarded = FolderStore(temporary), resolver.settings._replace(trusted_keys=None)
-        _require_built(_warm(resolver, unguarded, request, [_own_target(resolver, request)], [own], force=True))
+        targets = [_own_target(resolver, request)]
+        _begin(resolver, request, targets)
+        report = _warm(resolver, unguarded, request, targets, [own], force=True)
+        _end(resolver, report)  # a recording checks later that the build has reached a store
+        _require_built(report)
         yield Search(request, resolver.node, [own], None, resolver.warn)
         for made, size, _ in builds_in(own):
             if not sources.share(made, own.read(made.path, size), sources.writable()):
@@ -88,21 +95,42 @@ def unloadable(search: Search) -> NoReturn:
 
 def record(resolver: Resolver, request: Request) -> bool:
     """Make sure that the stores have the request, as `opcache warm -- COMMAND` asked. True if that took compiling."""
-    from opcache.recipes.entries import entry_of
-
-    recording = resolver.recording_folder()
-    if recording is None or recording.has(request.key):
+    recording, targets = resolver.recording_folder(), _recorded_targets(resolver, request)
+    if recording is None or recording.has(request.key, targets):
         return False
-    cpus, gpus, force = recording.options()
-    own = _own_target(resolver, request)
+    force = recording.options()[2]
+    warm = partial(_warm, resolver, resolver.settings, request, targets, resolver.sources.stores, force)
+    # A job that `warm` has sent to other nodes may run on many, and one build is enough for all.
+    contested = recording.on_another_node and not force and warm(dry_run=True).lacking()
+    with claim(resolver, request) if contested else nullcontext():
+        report = warm()
+    _end(resolver, report)
+    _require_built(report)
+    return report.status == "built"
+
+
+def _recorded_targets(resolver: Resolver, request: Request) -> list[Target]:
+    """Return the targets that the recording names, with this node's hardware for what it leaves open."""
+    recording, own = resolver.recording_folder(), _own_target(resolver, request)
+    cpus, gpus, _ = recording.options() if recording else ([], [], False)
     if request.kind == TRITON_MODULE:
         cpus, own = [], Target()
     gpus = [gpu for gpu in gpus if gpu and request.uses_gpu] or [own.gpu]
-    targets = [Target(cpu, gpu) for gpu in gpus for cpu in cpus or [own.cpu]]
-    report = _warm(resolver, resolver.settings, request, targets, resolver.sources.stores, force)
-    recording.add(report, entry_of(request))
-    _require_built(report)
-    return report.status == "built"
+    return [Target(cpu, gpu) for gpu in gpus for cpu in cpus or [own.cpu]]
+
+
+def _begin(resolver: Resolver, request: Request, targets: list[Target]) -> None:
+    if recording := resolver.recording_folder():
+        from opcache.recipes.entries import entry_of
+
+        recording.begin(request, targets, entry_of(request, resolver.node_folder))
+
+
+def _end(resolver: Resolver, report: Report) -> None:
+    if recording := resolver.recording_folder():
+        from opcache.recipes.entries import entry_of
+
+        recording.add(report, entry_of(report.want.request, resolver.node_folder))
 
 
 def _own_target(resolver: Resolver, request: Request) -> Target:
@@ -122,6 +150,7 @@ def _warm(
     targets: list[Target],
     stores: Sequence[Store],
     force: bool,
+    dry_run: bool = False,
 ) -> Report:
     from opcache.builder.lines import Lines
     from opcache.builder.warm import Builder
@@ -129,7 +158,7 @@ def _warm(
 
     builder = Builder(settings, stores, resolver.node_folder, Lines(say))
     try:
-        return builder.warm([Want(request, targets, LOADED)], force=force)[0]
+        return builder.warm([Want(request, targets, LOADED)], dry_run, force)[0]
     except ModuleNotFoundError as error:
         raise OpcacheError(
             f"to build {request.name}, opcache must be installed in the job's environment: {error}"

@@ -47,8 +47,9 @@ class Resolver:
         self._products: Products | None = None
         self._sources: Sources | None = None
         os.environ.update(job_marks())
-        redirect(self.node_folder, self.settings.scope, self.recording)
-        if recording := self.recording_folder():
+        recording = self.recording_folder()
+        redirect(self.node_folder, self.settings.scope, recording.local if recording else None)
+        if recording:
             recording.arrive()
 
     @property
@@ -71,6 +72,10 @@ class Resolver:
     def products(self) -> Products:
         from opcache.loader.products import Products
 
+        if self._products is None and (recording := self.recording_folder()):
+            from opcache.loader.recorded_products import RecordedProducts
+
+            self._products = RecordedProducts(self, recording)
         self._products = self._products or Products(self)
         return self._products
 
@@ -183,9 +188,9 @@ class Resolver:
     def recording_folder(self) -> Recording | None:
         if not self.recording:
             return None
-        from opcache.loader.recording import Recording
+        from opcache.loader.recording import recording_in
 
-        return Recording(self.recording)
+        return recording_in(self.recording, self.node_folder, self.settings.store_timeout)
 
     def scratch(self) -> str:
         process = os.getpid()

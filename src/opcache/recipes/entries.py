@@ -27,13 +27,14 @@ from opcache.model.request import (
     digest_of,
 )
 from opcache.model.target import Target, is_amd, split_gpus
+from opcache.recipes.places import without_scratch
 from opcache.recipes.recipe import Entry, Recipe
 from opcache.recipes.want import LOADED, Want
 
 _SECONDS_TO_IMPORT = 600
 
 
-def entry_of(request: Request) -> tuple[str, Any] | None:
+def entry_of(request: Request, node_folder: str | None = None) -> tuple[str, Any] | None:
     """The table and the entry of something that a host compiler builds."""
     spec = request.spec
     if request.kind == DEEPSPEED_OP or (request.kind == TRITON_MODULE and request.name in DRIVER_MODULES):
@@ -46,7 +47,7 @@ def entry_of(request: Request) -> tuple[str, Any] | None:
     # load_inline's sources will be gone when the job has ended.
     entry["generated"] = {os.path.basename(path): os.fsdecode(read_bytes(path)) for path in spec["generated"]}
     entry["sources"] = [os.path.basename(path) if path in spec["generated"] else path for path in spec["sources"]]
-    return "extension", entry
+    return "extension", without_scratch(entry, node_folder)
 
 
 def wants_of(recipe: Recipe, cpus: Sequence[str], gpus: Sequence[str], node_folder: str | None) -> Iterator[Want]:

@@ -42,6 +42,15 @@ class Places:
         return _converted(entry, lambda text: _MARK.sub(place, text))
 
 
+def without_scratch(entry: dict[str, Any], node_folder: str | None) -> dict[str, Any]:
+    """Return the entry with one fixed name for the job's temporary folders, whose own names differ in each process.
+
+    A relative path in a flag, as in `-I.`, leads there, because that is where the job would have built.
+    """
+    scratch = re.compile(re.escape(f"{node_folder}/scratch/") + r"opcache-\d+-\w{8}(/\d+(?=/))?")
+    return _converted(entry, lambda text: text if text.startswith("-D") else scratch.sub("/nonexistent", text))
+
+
 def _converted(entry: dict[str, Any], convert: Callable[[str], str]) -> dict[str, Any]:
     def value_of(value: Any) -> Any:
         if isinstance(value, dict):
