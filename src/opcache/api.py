@@ -61,12 +61,16 @@ def warm(
 
     from opcache.builder.lines import Lines
     from opcache.builder.warm import warm_selected
+    from opcache.host.deadline import require_answer
     from opcache.host.folder import find_node_folder
     from opcache.loader.events import say
     from opcache.model.errors import BuildError
     from opcache.recipes.selection import Selectors
 
     chosen, progress = settings.resolve({"store": store, "jobs": jobs, "sign_key": sign_key}, loader.saved), Lines(say)
+    settings.require_tools_to_answer(chosen)
+    if slurm is not None and chosen.slurm_dir:
+        require_answer(chosen.slurm_dir)
     node_folder = find_node_folder(chosen.node_dir, progress.warn)
     selectors = Selectors(*map(_listed, (ops, config, gpu, cpu, recipe)))
     sbatch_options = shlex.split(slurm) if isinstance(slurm, str) else slurm

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
+from opcache.host.deadline import on_path, require_answer, set_path_timeout
 from opcache.model.errors import UsageError
 from opcache.model.location import READ_ONLY, S3, Bucket
 from opcache.model.record import Record
@@ -56,12 +58,32 @@ def chosen(given: Mapping[str, Any] | None = None, saved: Mapping[str, Any] | No
     for name in filter(from_environment.get, _LISTS):
         escaped = from_environment[name].replace("\\,", "\0").split(",")
         from_environment[name] = [part.strip().replace("\0", ",") for part in escaped if part.strip()]
-    return {
+    # The settings file and the files of keys are read under the limit that is known by then.
+    limit_waits(saved or {})
+    values = {
         **checked(saved or {}, lambda name: f"the {name} saved by `opcache enable`"),
         **_from_file(),
         **checked(from_environment, variable),
         **checked(given or {}),
     }
+    limit_waits(values)
+    return values
+
+
+def require_tools_to_answer(settings: Settings) -> None:
+    """Raise UsageError if a compiler or toolkit that the settings name is on a dead mount."""
+    for name in ("cc", "cxx", "cuda_home", "rocm_home"):
+        if (path := getattr(settings, name)) and os.path.isabs(path):
+            require_answer(path)
+
+
+def limit_waits(values: Mapping[str, Any]) -> None:
+    """Bound each touch of a named path by `store_timeout`: that of its variable, or else that of these values."""
+    seconds = Settings(store=()).store_timeout
+    for value in (values.get("store_timeout"), os.environ.get(variable("store_timeout"))):
+        with suppress(ValueError):
+            seconds = _check("store_timeout", value, "")
+    set_path_timeout(seconds)
 
 
 def variable(name: str) -> str:
@@ -95,6 +117,8 @@ def checked(values: Mapping[str, Any], source: Callable[[str], str] = str, base:
 
 
 def _check(name: str, value: Any, base: str) -> Any:
+    if name not in Settings._fields:
+        raise _Wrong("is no setting of this opcache")
     if name == "compile":
         if value not in COMPILE_MODES:
             raise ValueError("never, kernels or missing")
@@ -159,7 +183,7 @@ def _from_file() -> dict[str, Any]:
     path = os.environ.get("OPCACHE_SETTINGS")
     if not path:
         configuration = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
-        path = next(filter(os.path.isfile, (FILE_NAME, f"{configuration}/opcache/{FILE_NAME}")), None)
+        path = next(filter(_is_file, (FILE_NAME, f"{configuration}/opcache/{FILE_NAME}")), None)
     if not path or path == os.devnull:
         return {}
     from opcache.host.textfile import read_toml
@@ -171,4 +195,13 @@ def _from_file() -> dict[str, Any]:
             from opcache.model.text import suggestion
 
             raise UsageError(f"{path}: there is no setting {name!r}.{suggestion(name, Settings._fields)}")
+    if "store_timeout" in values:
+        limit_waits(values)
     return checked(values, lambda name: f"{name} in {path}", os.path.dirname(path))
+
+
+def _is_file(path: str) -> bool:
+    try:
+        return on_path(path, lambda: os.path.isfile(path))
+    except TimeoutError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None

@@ -134,7 +134,7 @@ def test_the_pool_is_sized_by_the_cgroups_cpus_and_memory(site, monkeypatch, fil
 
 
 def test_a_wait_for_a_lock_is_bounded_and_names_the_holder(tmp_path, monkeypatch):
-    monkeypatch.setattr("opcache.host.waiting._PATIENCE", 0)
+    monkeypatch.setattr("opcache.host.waiting.PATIENCE", 0)
     holders, lock = [], str(tmp_path / "lock")
     with local_lock(lock, 1, holders.append), local_lock(lock, 0.05, holders.append):
         assert holders == [str(os.getpid())]

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
 
+from opcache import loader, settings
 from opcache.cli.parser import parse
 from opcache.cli.text import say
 from opcache.model.errors import OpcacheError, UsageError
@@ -18,6 +19,7 @@ DONE, FAILED, BAD_USAGE, MISSED = 0, 1, 2, 3
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = parse(sys.argv[1:] if argv is None else argv)
+    settings.limit_waits(loader.saved)
     try:
         status: int = import_module(f"{__name__}.{arguments.name}").run(arguments)
         sys.stdout.flush()

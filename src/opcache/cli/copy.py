@@ -14,6 +14,7 @@ from opcache.cli import DONE, FAILED, clean_up_on_signals
 from opcache.cli.listing import described, remark_on
 from opcache.cli.parser import settings_of
 from opcache.cli.text import say, show, show_json, size_text
+from opcache.host.deadline import on_path
 from opcache.model.build import ROOT
 from opcache.model.errors import StoreError, UsageError
 from opcache.model.location import READ_ONLY, S3
@@ -22,33 +23,36 @@ from opcache.settings import Settings
 from opcache.store import SINGLE_FILE, Store, bundles, copying, open_store
 from opcache.store.layout import builds_in
 from opcache.store.single_file import NewSingleFile, SingleFile
+from opcache.store.tier import Tier
 
 if TYPE_CHECKING:
     from opcache.builder.needed import Needed
+
+_OTHER_ARCHIVES = (".tar", ".tgz", ".gz", ".xz", ".bz2", ".zst", ".7z")
 
 
 def run(arguments: Namespace) -> int:
     settings = settings_of(arguments)
     here, there = _location(arguments.source, "SOURCE"), _location(arguments.destination, "DEST")
-    if _place(here) == _place(there):
+    origin = _place(here)
+    if origin == _place(there):
         raise UsageError("SOURCE and DEST are the same store")
     clean_up_on_signals()
     with ExitStack() as stack:
         source: Store = open_store(here, settings.store_timeout, say)
-        if os.path.isfile(_place(here)):  # whatever its name has become on the way
-            source = stack.enter_context(closing(SingleFile(_place(here))))
+        if on_path(origin, lambda: os.path.isfile(origin)):  # whatever its name has become on the way
+            source = Tier(SingleFile(origin), origin, False, settings.store_timeout, say)
         _require_store(source)
         needed = _needed(arguments, settings, source)
         builds = needed.builds if needed else list(builds_in(source))
-        destination = _destination(there, settings, arguments.dry_run, stack)
+        destination, new_file = _destination(there, settings, arguments.dry_run, stack)
         trusted, every = settings.trusted_keys, needed is None
         copies = list(copying.copy(source, destination, builds, trusted, every, arguments.dry_run))
         arrived = {one.stored.build for one in copies if one.status in (copying.COPIED, copying.PRESENT)}
         for group in needed.bundles if needed and not arguments.dry_run else ():
             bundles.publish(destination, [build for build in group if build in arrived], source.workers, source)
-        if isinstance(destination, NewSingleFile):
-            for path in destination.finish():
-                say(f"warning: {path} was damaged in {destination.location}, and is no longer in it")
+        for path in new_file.finish() if new_file else ():
+            say(f"warning: {path} was damaged in {destination.location}, and is no longer in it")
 
     lacking = needed.lacking(arrived) if needed else []
     for one in copies:
@@ -70,7 +74,10 @@ def _location(text: str, argument: str) -> str:
 
 def _place(location: str) -> str:
     place = location.removeprefix(READ_ONLY)
-    return place if place.startswith(S3) else os.path.realpath(place)
+    try:
+        return place if place.startswith(S3) else on_path(place, lambda: os.path.realpath(place))
+    except TimeoutError as error:
+        raise StoreError(f"cannot use the store {place}: {error.strerror}") from None
 
 
 def _require_store(source: Store) -> None:
@@ -82,15 +89,19 @@ def _require_store(source: Store) -> None:
         say(f"warning: {source.location} has no builds under {ROOT}/, and may not be a store")
 
 
-def _destination(location: str, settings: Settings, dry_run: bool, stack: ExitStack) -> Store:
-    if location.endswith((".tar", ".tgz", ".gz", ".xz", ".bz2", ".zst", ".7z")) and not os.path.isdir(location):
+def _destination(
+    location: str, settings: Settings, dry_run: bool, stack: ExitStack
+) -> tuple[Store, NewSingleFile | None]:
+    """Return the store to write to, and the single file behind it if that has to be finished."""
+    if location.endswith(_OTHER_ARCHIVES) and not on_path(location, lambda: os.path.isdir(location)):
         raise UsageError(f"a single file is a zip file, so its name must end in {SINGLE_FILE}")
     if location.startswith("/") and location.endswith(SINGLE_FILE) and not dry_run:
-        return stack.enter_context(closing(NewSingleFile(location)))
+        file = stack.enter_context(closing(on_path(location, lambda: NewSingleFile(location))))
+        return Tier(file, location, False, settings.store_timeout, say), file
     store = open_store(location, settings.store_timeout, say)
     if not dry_run and (refusal := store.unwritable()):
         raise StoreError(f"cannot write to the store {store.location}: {refusal}")
-    return store
+    return store, None
 
 
 def _needed(arguments: Namespace, settings: Settings, source: Store) -> Needed | None:

@@ -12,6 +12,7 @@ from opcache.cli.text import say, show, show_json, wrapped
 from opcache.diagnose.logs.judging import explain
 from opcache.diagnose.logs.reading import STDIN, blocks
 from opcache.diagnose.logs.sightings import sightings_in
+from opcache.host.deadline import on_path
 from opcache.model.errors import UsageError
 
 
@@ -19,10 +20,19 @@ def run(arguments: Namespace) -> int:
     paths = list(dict.fromkeys(arguments.logs)) or [STDIN]
     if STDIN in paths and (sys.stdin is None or (sys.stdin.isatty() and not arguments.logs)):
         raise UsageError("name a log, or pipe one in; `opcache explain -` reads what you paste")
-    logs = [sightings_in(path, blocks(path, lambda message: say(f"warning: {message}"))) for path in paths]
+    logs = [sightings_in(path, _blocks_of(path)) for path in paths]
     found = explain(logs).to_json()
     show_json(found) if arguments.json else show("\n".join(_lines(found, len(paths) > 1)))
     return DONE
+
+
+def _blocks_of(path: str) -> Iterator[bytes]:
+    """Read a log, with a time limit for each block of a named one. stdin may take as long as it likes."""
+    rest = blocks(path, lambda message: say(f"warning: {message}"))
+    try:
+        yield from rest if path == STDIN else iter(lambda: on_path(path, lambda: next(rest, None)), None)
+    except TimeoutError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _lines(found: dict[str, Any], several: bool) -> Iterator[str]:

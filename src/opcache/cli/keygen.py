@@ -7,12 +7,13 @@ from argparse import Namespace
 
 from opcache.cli import DONE
 from opcache.cli.text import say, show, show_json
+from opcache.host.deadline import on_path
 from opcache.store.signing import generate
 
 
 def run(arguments: Namespace) -> int:
     path = os.path.abspath(os.path.expanduser(arguments.file))
-    public = generate(path)
+    public = on_path(path, lambda: generate(path))
     if arguments.json:
         show_json({"public_key": public, "private_key_file": path, "public_key_file": f"{path}.pub"})
     else:

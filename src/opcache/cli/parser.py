@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opcache import __version__, loader, settings
+from opcache.host.deadline import require_answer
 
 _SBATCH_SWITCHES = (
     "--exclusive --contiguous --hold --no-kill --no-requeue --requeue --overcommit --oversubscribe --spread-job --nice "
@@ -121,7 +122,13 @@ def given_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def settings_of(arguments: argparse.Namespace) -> settings.Settings:
-    return settings.resolve(given_settings(arguments), loader.saved)
+    chosen = settings.resolve(given_settings(arguments), loader.saved)
+    if arguments.name == "warm":
+        settings.require_tools_to_answer(chosen)
+        shares_a_folder = arguments.slurm is not None or arguments.command
+        for path in filter(None, (arguments.save_recipe, shares_a_folder and chosen.slurm_dir)):
+            require_answer(path)
+    return chosen
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def progress_display() -> Iterator[Lines]:
-    if not sys.stderr.isatty() or os.environ.get("TERM") == "dumb":
+    if not (sys.stderr and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         yield Lines(say)
         return
     bars = _Bars()

@@ -6,11 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from opcache.host import stderr
 from opcache.model.text import printable
 
 
 def say(text: str) -> None:
-    print(printable(f"opcache: {text}"), file=sys.stderr, flush=True)
+    stderr.write(printable(f"opcache: {text}") + "\n")
 
 
 def show(text: str) -> None:

@@ -9,9 +9,14 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
+
+from opcache.host.deadline import on_path
+from opcache.host.descriptor import Descriptor
 
 NOEXEC = "it is mounted noexec"
 CANDIDATES = ("/tmp", "/var/tmp", "/dev/shm")
+_LEAST_BYTES, _LEAST_FILES = 16 * 2**20, 100  # a folder with less room counts as full
 # statfs's magic numbers of NFS, Lustre, GPFS, BeeGFS, Ceph, PanFS, WekaFS, AFS, CIFS and SMB2.
 _SHARED = (
     0x6969,
@@ -29,24 +34,67 @@ _SHARED = (
 
 def find_node_folder(chosen: str | None, warn: Callable[[str], None], make: bool = True) -> str | None:
     """The first usable candidate, made if need be; None if there is nowhere to write."""
+
+    def look(folder: str) -> tuple[str, str | None]:
+        return os.path.realpath(folder), folder_fault(folder, make)
+
     if chosen:
-        fault = folder_fault(chosen, make)
+        try:
+            folder, fault = on_path(chosen, partial(look, chosen), optional=True)
+        except TimeoutError as error:
+            fault = error.strerror
         if fault is None:
-            return os.path.realpath(chosen)
+            return folder
         warn(f"the node folder {chosen} is not used: {fault}")
-    for parent in (os.environ.get("TMPDIR"), *CANDIDATES, os.environ.get("XDG_RUNTIME_DIR")):
-        if parent and os.path.isabs(parent) and os.path.isdir(parent) and not is_shared(parent):
-            folder = os.path.join(parent, f"opcache-{os.geteuid()}")
-            if not os.path.islink(folder) and folder_fault(folder, make) is None:
-                return folder
-    return None
+    return next(_default_folders(make), None)
+
+
+def folder_with_room(node_folder: str | None) -> str | None:
+    """Return the node folder, or if that is full or missing, the first default one that is not."""
+    if node_folder and has_room(node_folder):
+        return node_folder
+    return next(filter(has_room, _default_folders(make=True)), node_folder)
+
+
+def temporary_folders() -> Iterator[str]:
+    """Yield this machine's folders for temporary files that are on local disk or in memory."""
+    for folder in (os.environ.get("TMPDIR"), *CANDIDATES, os.environ.get("XDG_RUNTIME_DIR")):
+        with suppress(TimeoutError):
+            if folder and os.path.isabs(folder) and on_path(folder, partial(_is_local, folder), optional=True):
+                yield folder
+
+
+def _is_local(folder: str) -> bool:
+    return os.path.isdir(folder) and not is_shared(folder)
+
+
+def _default_folders(make: bool) -> Iterator[str]:
+    for parent in temporary_folders():
+        folder = os.path.join(parent, f"opcache-{os.geteuid()}")
+        if not os.path.islink(folder) and folder_fault(folder, make) is None:
+            yield folder
+
+
+def has_room(folder: str) -> bool:
+    import tempfile
+
+    try:
+        make_private(folder)
+        space = os.statvfs(folder)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as file:  # only a write shows a quota
+            file.write(b"x")
+    except OSError:
+        return False
+    # A file system with no limit reports a total of 0.
+    has_bytes = not space.f_blocks or space.f_bavail * space.f_frsize >= _LEAST_BYTES
+    return has_bytes and (not space.f_files or space.f_favail >= _LEAST_FILES)
 
 
 def folder_fault(folder: str, make: bool = False, private: bool = True) -> str | None:
     """Why code cannot be kept in it and loaded from it. Without `make`, a folder that is not there stays so."""
     try:
         if make:
-            os.makedirs(folder, 0o700, exist_ok=True)
+            make_private(folder)
         there = folder if make else nearest_existing(folder)
         status, mount = os.stat(there), os.statvfs(there)
     except OSError as error:
@@ -82,11 +130,34 @@ def make_private(folder: str) -> None:
         os.mkdir(folder, 0o700)
 
 
-def mark_in_use(folder: str) -> int | None:
+def keep_private(node_folder: str, before: os.stat_result) -> None:
+    """Close the node folder to others if it was cleaned away, and a library has made it again with the job's umask.
+
+    If another user has put something into it meanwhile, it stays as it is, and so is refused.
+    """
+    with suppress(OSError):
+        now = os.stat(node_folder)
+        is_wider = now.st_mode & ~before.st_mode & 0o077
+        if now.st_ino != before.st_ino and is_wider and not _close_to_others(node_folder):
+            os.chmod(node_folder, stat.S_IMODE(now.st_mode))
+
+
+def _close_to_others(root: str) -> bool:
+    """Make each folder of a tree private, from the top. Return False at the first entry that is another user's."""
+    for folder, inner, files in os.walk(root):
+        os.chmod(folder, 0o700)
+        for name in (".", *inner, *files):
+            with suppress(FileNotFoundError):
+                if os.lstat(f"{folder}/{name}").st_uid != os.geteuid():
+                    return False
+    return True
+
+
+def mark_in_use(folder: str) -> Descriptor | None:
     """Keep `opcache gc` out of a folder, until the descriptor is closed or the process and its forks have ended."""
     try:
         make_private(folder)
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        descriptor = Descriptor.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
         return None
     for _ in range(1000):  # gc holds it only to move things aside
@@ -100,7 +171,7 @@ def mark_in_use(folder: str) -> int | None:
     return descriptor
 
 
-def make_scratch(node_folder: str | None) -> tuple[str, int | None]:
+def make_scratch(node_folder: str | None) -> tuple[str, Descriptor | None]:
     """A new folder that `opcache gc` clears once its maker has died, and the descriptor that marks it as in use."""
     import tempfile
 
@@ -111,17 +182,29 @@ def make_scratch(node_folder: str | None) -> tuple[str, int | None]:
     return folder, mark_in_use(folder)
 
 
+def make_small_scratch(node_folder: str | None) -> str:
+    """Make a scratch folder for a few files that are not code, wherever there is room. Raises OSError if nowhere."""
+    import tempfile
+
+    if node_folder and has_room(node_folder):
+        return make_scratch(node_folder)[0]
+    parent = next(filter(has_room, temporary_folders()), None)
+    return tempfile.mkdtemp(prefix=f"opcache-{os.getpid()}-", dir=parent) if parent else make_scratch(node_folder)[0]
+
+
 @contextmanager
 def scratch_folder(node_folder: str | None) -> Iterator[str]:
     import shutil
 
     folder, descriptor = make_scratch(node_folder)
+    before = os.stat(node_folder or folder)
     try:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-        if descriptor is not None:
-            os.close(descriptor)
+        keep_private(node_folder or folder, before)
+        if descriptor:
+            descriptor.close()
 
 
 def replace_file(path: str, data: bytes, mode: int = 0o600) -> None:

@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
 import opcache
+from opcache.host.descriptor import Descriptor
 from opcache.model.errors import OpcacheError
 
 _ANSWER = "opcache answers: "  # among whatever else a library prints
@@ -49,7 +50,8 @@ class Child:
     _WATCHED = 'exec 9<&0 </dev/null; (read -r _ <&9; kill -9 0) >/dev/null 2>&1 & exec "$@" 9<&-'
 
     def __init__(self, command: Sequence[str], env: Mapping[str, str], cwd: str, output: IO[bytes] | int) -> None:
-        watched, self._lifeline = os.pipe()
+        watched, lifeline = os.pipe()
+        self._lifeline = Descriptor(lifeline)
         try:
             self.process = subprocess.Popen(
                 ["/bin/sh", "-c", self._WATCHED, "sh", *command],
@@ -61,7 +63,7 @@ class Child:
                 start_new_session=True,
             )
         except BaseException:
-            os.close(self._lifeline)
+            self._lifeline.close()
             raise
         finally:
             os.close(watched)
@@ -70,7 +72,7 @@ class Child:
         # The watcher keeps the group's id from being reused, even after the process itself has been waited for.
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        os.close(self._lifeline)
+        self._lifeline.close()
         with suppress(subprocess.TimeoutExpired):  # one stuck on a dead mount cannot even be killed
             self.process.wait(10)
         if self.process.stdout:

@@ -6,6 +6,7 @@ import codecs
 import sys
 from typing import Any
 
+from opcache.host.deadline import on_path
 from opcache.model.errors import UsageError
 
 MAX_BYTES = 2**20
@@ -19,9 +20,13 @@ _MARKS = (
 
 def read_text(path: str, most: int = MAX_BYTES) -> str:
     """The text, with Unix line ends. Bytes of a legacy encoding are kept, so that a path still names its file."""
-    try:
+
+    def read() -> bytes:
         with open(path, "rb") as file:
-            data = file.read(most + 1)
+            return file.read(most + 1)
+
+    try:
+        data = on_path(path, read)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {str(error.strerror).lower()}") from None
     if len(data) > most:

@@ -47,12 +47,24 @@ def _hook(module: "ModuleType", execute: "Callable[[], None]") -> None:
     adapter = WATCHED[module.__name__]
     if adapter is None:
         execute()
-    from opcache.adapters import hooks_half
-    from opcache.loader.resolver import resolver
+    try:
+        from opcache.adapters import hooks_half
+        from opcache.loader.resolver import resolver
+    except ImportError:
+        if os.path.exists(__file__):
+            raise
+        if adapter:  # opcache was uninstalled after this process had started
+            execute()
+        return
 
     current = resolver()
     if adapter:
+        current.remake_folders()
         hooks_half(adapter).patch(module, execute, current)
+    if module.__name__ == "triton":
+        from opcache.adapters.triton import folder
+
+        folder.patch(current.remake_folders)
 
 
 class _Watcher:

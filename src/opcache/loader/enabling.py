@@ -22,13 +22,12 @@ def pth_file() -> str:
 
 
 def enable(settings: Mapping[str, Any]) -> str:
-    # If opcache is uninstalled first, the file must not make every Python print a traceback.
-    code = (
-        f"try:\n import opcache.loader\nexcept ImportError:\n pass\nelse:\n opcache.loader.install({dict(settings)!a})"
-    )
+    # If opcache is uninstalled first, the file must do nothing. Bytecode that pip leaves behind still makes
+    # `import opcache.loader` succeed, so it imports the function.
+    code = f"try:\n from opcache.loader import install\nexcept ImportError:\n pass\nelse:\n install({dict(settings)!a})"
     path = pth_file()
     try:
-        replace_file(path, f"import sys; exec({code!a})\n".encode())
+        replace_file(path, f"import sys; exec({code!a}, {{}})\n".encode())
         os.chmod(path, 0o644)  # an image's jobs run as other users
     except OSError as error:
         raise OpcacheError(f"cannot write {path}: {error.strerror}. `opcache run` needs no write access.") from None

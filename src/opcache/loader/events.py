@@ -12,27 +12,24 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from opcache.host.deadline import on_path
+from opcache.host.descriptor import Descriptor
 from opcache.host.folder import make_private
+from opcache.host.stderr import say, without_sigpipe
 from opcache.loader.activation import JOB
 from opcache.model.errors import CacheMiss
 from opcache.model.request import TRITON_AUTOTUNE, digest_of
 from opcache.model.verdict import Verdict
 
-
-def say(text: str) -> None:
-    from opcache.model.text import printable
-
-    # A job with no stderr goes on all the same.
-    with suppress(OSError, ValueError, AttributeError):
-        sys.stderr.write(printable(text if text.startswith("opcache: ") else f"opcache: {text}") + "\n")
-        sys.stderr.flush()
+__all__ = ["Events", "append_line", "parse_lines", "say"]
 
 
 def append_line(path: str, record: object) -> None:
     """In one write, so that the lines of several ranks do not mix."""
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
     try:
-        os.write(descriptor, json.dumps(record).encode() + b"\n")
+        with without_sigpipe():
+            os.write(descriptor, json.dumps(record).encode() + b"\n")
     finally:
         os.close(descriptor)
 
@@ -58,7 +55,7 @@ class Events:
             self._tally = _Tally(self._node_folder)
         if kind != TRITON_AUTOTUNE:  # the summary counts code
             self._tally.add(event, name, key, more.get("message"))
-        if self._log:
+        if log := self._log:
             record = {
                 "event": event,
                 "kind": kind,
@@ -67,12 +64,11 @@ class Events:
                 "build": build,
                 "seconds": round(seconds, 6),
             }
+            record.update(time=time.time(), host=os.uname().nodename, pid=os.getpid(), **more)
             try:
-                append_line(
-                    self._log, {**record, "time": time.time(), "host": os.uname().nodename, "pid": os.getpid(), **more}
-                )
+                on_path(log, lambda: append_line(log, record), optional=True)
             except OSError as error:
-                say(f"warning: cannot write to the log {self._log}: {error.strerror}")
+                say(f"warning: cannot write to the log {log}: {error.strerror}")
                 self._log = None
 
     def miss(self, kind: str, name: str, key: str | None, message: str, verdicts: Sequence[Verdict]) -> None:
@@ -87,14 +83,7 @@ class _Tally:
         self._own: list[Any] = []
         self._misses: dict[str, None] = {}
         self._path = f"{node_folder}/jobs/{digest_of(os.environb.get(JOB.encode(), b''))[:16]}"
-        self._shared: int | None = None
-        if node_folder:
-            with suppress(OSError):
-                make_private(f"{node_folder}/jobs")
-                descriptor = os.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o600)
-                # Not flock: a forked data loader would inherit that, and outlive its rank.
-                fcntl.lockf(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                self._shared = descriptor
+        self._shared = self._join() if node_folder else None
         self._left = False
         atexit.register(self._leave)
         if workers := sys.modules.get("multiprocessing.util"):  # a forked worker ends without running `atexit`
@@ -104,9 +93,31 @@ class _Tally:
         self._own.append([event, name, key])
         if message:
             self._misses[message] = None
-        if self._shared is not None:
-            with suppress(OSError):
-                os.write(self._shared, json.dumps(self._own[-1]).encode() + b"\n")
+        if shared := self._file():
+            try:
+                os.write(shared.fileno(), json.dumps(self._own[-1]).encode() + b"\n")
+            except OSError:  # the disk is full, so this process speaks for itself
+                shared.close()
+                self._shared = None
+
+    def _join(self) -> Descriptor | None:
+        shared = None
+        try:
+            make_private(os.path.dirname(self._path))
+            shared = Descriptor.open(self._path, os.O_RDWR | os.O_APPEND | os.O_CREAT)
+            # Not flock: a forked data loader would inherit that, and outlive its rank.
+            fcntl.lockf(shared, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError:
+            if shared:
+                shared.close()
+            return None
+        return shared
+
+    def _file(self) -> Descriptor | None:
+        """Return the shared file, opened again if the job has closed it."""
+        if self._shared and not self._shared.is_open:
+            self._shared = self._join()
+        return self._shared
 
     def _leave(self) -> None:
         if os.getpid() != self.process or self._left:
@@ -115,16 +126,17 @@ class _Tally:
         if not isinstance(getattr(sys, "last_value", None), CacheMiss):
             for message in self._misses:  # the job caught it, perhaps to fall back on slower code in silence
                 say(message)
-        if self._shared is None:
+        shared = self._file()
+        if shared is None:
             if os.environ.get("LOCAL_RANK", "0") == "0":
                 say(_summary(self._own))
             return
         with suppress(OSError):  # another process is still running, and will do this
-            fcntl.lockf(self._shared, fcntl.LOCK_UN)
-            fcntl.lockf(self._shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            size = os.fstat(self._shared).st_size
-            records = parse_lines(os.pread(self._shared, size, 0))
-            os.ftruncate(self._shared, 0)
+            fcntl.lockf(shared, fcntl.LOCK_UN)
+            fcntl.lockf(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            size = os.fstat(shared.fileno()).st_size
+            records = parse_lines(os.pread(shared.fileno(), size, 0))
+            os.ftruncate(shared.fileno(), 0)
             if records:
                 say(_summary(records))
             os.unlink(self._path)

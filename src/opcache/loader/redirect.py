@@ -8,15 +8,15 @@ from contextlib import suppress
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from opcache.adapters.torch.installed import torch_if_any
-from opcache.host.folder import make_private, mark_in_use
+from opcache.host.folder import folder_with_room, make_private, mark_in_use
 from opcache.host.packages import folders_of
 from opcache.model.request import digest_of
 
 
-def redirect(node_folder: str | None, sources: Sequence[str], recording: str | None) -> None:
-    """`sources` are the stores and the trusted keys."""
+def redirect(node_folder: str | None, sources: Sequence[str], recording: str | None) -> str | None:
+    """Return the folder that holds the caches. `sources` are the stores and the trusted keys."""
     if node_folder is None:
-        return
+        return None
     # Upstream loads whatever it finds in these folders, so nothing that could not run here may share them.
     scope = [EXTENSION_SUFFIXES[0], torch_if_any(node_folder).build, *sources]
     if folders_of("triton"):
@@ -26,7 +26,7 @@ def redirect(node_folder: str | None, sources: Sequence[str], recording: str | N
     with suppress(ValueError, OSError):
         scope.append(str(os.confstr("CS_GNU_LIBC_VERSION")))
     # A recording must see every request, so it starts with nothing.
-    root = f"{recording or node_folder}/upstream/{digest_of(os.fsencode(' '.join(scope)))[:16]}"
+    root = f"{recording or folder_with_room(node_folder)}/upstream/{digest_of(os.fsencode(' '.join(scope)))[:16]}"
     if recording:
         mark_in_use(recording)
     mark_in_use(root)
@@ -34,3 +34,4 @@ def redirect(node_folder: str | None, sources: Sequence[str], recording: str | N
         with suppress(OSError):
             make_private(f"{root}/{name}")
             os.environ[variable] = f"{root}/{name}"
+    return root

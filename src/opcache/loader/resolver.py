@@ -12,13 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 from opcache import loader, settings
 from opcache.adapters.torch.installed import torch_if_any
-from opcache.host.folder import find_node_folder, make_scratch
+from opcache.host.folder import find_node_folder, has_room, make_small_scratch, mark_in_use
+from opcache.host.memory import is_lost
 from opcache.loader.activation import RECORDING, job_marks
 from opcache.loader.events import Events, say
 from opcache.loader.origin import seen_from
 from opcache.loader.redirect import redirect
 from opcache.loader.shelf import Shelf
-from opcache.model.errors import CacheMiss
+from opcache.model.errors import CacheMiss, UsageError
 from opcache.model.request import Request
 from opcache.model.verdict import LIBRARY, UNLOADABLE, Verdict
 
@@ -40,17 +41,32 @@ class Resolver:
     def configure(self, given: Mapping[str, Any] | None) -> None:
         self.recording = os.environ.get(RECORDING)
         # `opcache warm -- COMMAND` outranks what the job itself passes to `activate`.
-        self.settings = settings.resolve(None if self.recording else given, loader.saved)
-        self.node_folder = find_node_folder(self.settings.node_dir, self.warn)
+        self._read_settings(None if self.recording else given)
+        self.node_folder = None if self._bad_setting else find_node_folder(self.settings.node_dir, self.warn)
         self.events = Events(self.settings.log, self.node_folder)
         self.shelf = Shelf(self.node_folder, self.settings.scope)
         self._products: Products | None = None
         self._sources: Sources | None = None
         os.environ.update(job_marks())
         recording = self.recording_folder()
-        redirect(self.node_folder, self.settings.scope, recording.local if recording else None)
+        self._upstream = redirect(self.node_folder, self.settings.scope, recording.local if recording else None)
         if recording:
             recording.arrive()
+
+    def _read_settings(self, given: Mapping[str, Any] | None) -> None:
+        """A bad setting must not end a job that builds nothing, so unless `activate` is asking, its error waits."""
+        try:
+            self.settings = settings.resolve(given, loader.saved)
+            self._bad_setting: str | None = None
+        except (UsageError, OSError, ImportError) as error:
+            if given is not None:
+                raise
+            self.settings, self._bad_setting = settings.Settings(store=(), compile="never"), str(error)
+            self.warn(f"{error}\nThe job goes on, but fails if it asks for a build.")
+
+    def _require_settings(self) -> None:
+        if self._bad_setting:
+            raise UsageError(f"opcache: {self._bad_setting}")
 
     @property
     def may_compile(self) -> bool:
@@ -76,10 +92,12 @@ class Resolver:
             from opcache.loader.recorded_products import RecordedProducts
 
             self._products = RecordedProducts(self, recording)
+        self._require_settings()
         self._products = self._products or Products(self)
         return self._products
 
     def resolve(self, request: Request, remark: str | None = None) -> str:
+        self._require_settings()
         began = time.perf_counter()
         event, found = "hit", None if self.recording else self._from_shelf(request)
         if found is None:
@@ -87,6 +105,7 @@ class Resolver:
         return self._noted(event, request, found, began)
 
     def find(self, request: Request) -> str | None:
+        self._require_settings()
         began = time.perf_counter()
         found = self._from_shelf(request)
         if found is None and self.sources.may_hold(request):
@@ -124,6 +143,7 @@ class Resolver:
                 raise self.miss(request, search, remark)
             if built and any(verdict.cause in (LIBRARY, UNLOADABLE) for verdict in search.rejected):
                 compiling.unloadable(search)
+            settings.require_tools_to_answer(self.settings)
             with compiling.claim(self, request):
                 if found := self._from_stores(search):  # another node has built it meanwhile
                     return "hit", found
@@ -139,7 +159,10 @@ class Resolver:
     def _from_stores(self, search: Search) -> tuple[Verdict, str] | None:
         for found in search.accepted():
             path = self.shelf.put(found.archive)
-            if self._opens(search.request, found.verdict, path, search):
+            opened = self._opens(search.request, found.verdict, path, None)
+            if not opened and is_lost(path):  # the node folder has just been cleaned
+                path = self.shelf.put(found.archive, in_memory=True)
+            if opened or self._opens(search.request, found.verdict, path, search):
                 found.refresh_age()
                 return found.verdict, path
         return None
@@ -165,7 +188,7 @@ class Resolver:
 
         if on_shelf():
             return True
-        if not self.sources.may_know(request):
+        if self._bad_setting or not self.sources.may_know(request):
             return False
         with self.sources.turn(request):
             if on_shelf():
@@ -177,6 +200,7 @@ class Resolver:
         return False
 
     def decline(self, kind: str, name: str, reason: str) -> None:
+        self._require_settings()
         if not self.may_compile:
             message = f"opcache: {name} cannot be cached: {reason}.\nWith --compile missing, each job builds it."
             self.events.miss(kind, name, None, message, [])
@@ -192,12 +216,18 @@ class Resolver:
 
         return recording_in(self.recording, self.node_folder, self.settings.store_timeout)
 
+    def remake_folders(self) -> None:
+        """Make the folders that were cleaned away again, before a library does so with the job's umask."""
+        self.shelf.is_usable()
+        if self._upstream and not os.path.isdir(self._upstream):
+            mark_in_use(self._upstream)
+
     def scratch(self) -> str:
         process = os.getpid()
-        if process not in self._scratch:
+        if process not in self._scratch or not has_room(self._scratch[process]):
             import shutil
 
-            folder = self._scratch[process] = make_scratch(self.node_folder)[0]
+            folder = self._scratch[process] = make_small_scratch(self.node_folder)
 
             @atexit.register
             def remove() -> None:

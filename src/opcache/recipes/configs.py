@@ -11,6 +11,7 @@ from pathlib import Path
 from reprlib import repr as brief
 from typing import Any, NamedTuple
 
+from opcache.host.deadline import require_answer
 from opcache.host.packages import folders_of
 from opcache.host.textfile import decoded, read_text
 from opcache.model.errors import UsageError
@@ -94,7 +95,7 @@ def _named_by(label: str, key: str, value: Any) -> tuple[str, Any]:
 
 
 def _document(given: str, beside: str | None = None) -> tuple[str, Any]:
-    path = next((path for path in _paths(given, beside) if os.path.exists(path) and not os.path.isdir(path)), None)
+    path = next(filter(_is_file, _paths(given, beside)), None)
     if path:
         return path, _parsed(read_text(path), path)
     if _STARTS_WITH_A_BRACE.match(given):
@@ -112,6 +113,13 @@ def _document(given: str, beside: str | None = None) -> tuple[str, Any]:
     if not given or "\0" in given or "\n" in given or len(given) > 255:
         raise UsageError("a config must be a file, a preset of ms-swift, JSON in braces, or base64 of that")
     return given, _parsed(read_text(given), given)  # for its error
+
+
+def _is_file(path: str) -> bool:
+    """A pipe counts too. Inline text is not waited for, since the wait would show it."""
+    if not _STARTS_WITH_A_BRACE.match(path):
+        require_answer(path)
+    return os.path.exists(path) and not os.path.isdir(path)
 
 
 def _paths(given: str, beside: str | None) -> Iterator[str]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from opcache.host.deadline import require_answer
 from opcache.model.errors import UsageError
 from opcache.model.text import suggestion
 from opcache.recipes.recipe import Recipe, read_recipe
@@ -53,8 +54,17 @@ def _find(given: str, folder: str) -> Recipe:
     name = given.lower().replace("_", "-").replace("++", "pp")
     if name in known:
         return replace(read_recipe(known[name]), name=name)
+    require_answer(path)
     if "/" not in given and "." not in given and not os.path.isfile(path):
         raise UsageError(f"there is no recipe or file named {given!r}.{suggestion(given, list(known))}")
     if given.lower().endswith((".json", ".hjson", ".yaml", ".yml")):
         raise UsageError(f"a recipe is a TOML file. For a training config, write `--config {given}`.")
-    return read_recipe(path)
+    recipe = read_recipe(path)
+    for folder in dict.fromkeys(_folders_named_by(recipe)):
+        require_answer(os.path.join(os.path.dirname(path), folder))
+    return recipe
+
+
+def _folders_named_by(recipe: Recipe) -> Iterator[str]:
+    for entry in recipe.tables["extension"]:
+        yield from (*map(os.path.dirname, entry["sources"]), *entry["extra_include_paths"])

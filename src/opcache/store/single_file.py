@@ -9,8 +9,11 @@ import time
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import NoReturn
 
+from opcache.host.deadline import on_path
+from opcache.host.descriptor import Descriptor
 from opcache.host.memo import identity
 from opcache.model.errors import Damaged, Gone, StoreError, UsageError
 from opcache.store.archive import ZIP_ERRORS, read_member
@@ -26,7 +29,8 @@ class SingleFile:
     def __init__(self, location: str) -> None:
         self.location = location
         self._files: dict[str, list[File]] | None = None  # by their folder
-        self._zips: dict[int, zipfile.ZipFile] = {}  # by process, since forks would share one position in the file
+        # By process, since forks would share one position in the file.
+        self._zips: dict[int, tuple[zipfile.ZipFile, Descriptor]] = {}
         self._lock = threading.Lock()
 
     def names(self, folder: str, most: int) -> list[str]:
@@ -68,7 +72,7 @@ class SingleFile:
 
     def close(self) -> None:
         while self._zips:
-            self._zips.popitem()[1].close()
+            self._zips.popitem()[1][1].close()
 
     def _refuse(self) -> NoReturn:
         raise StoreError(f"cannot write to the store {self.location}: {_READ_ONLY}")
@@ -92,15 +96,25 @@ class SingleFile:
     def _opened(self) -> Iterator[zipfile.ZipFile]:
         try:
             with self._lock:
-                if os.getpid() not in self._zips:
-                    self._zips[os.getpid()] = zipfile.ZipFile(self.location)
-            yield self._zips[os.getpid()]
+                if os.getpid() not in self._zips or not self._zips[os.getpid()][1].is_open:
+                    self._zips[os.getpid()] = _open_zip(self.location)
+            yield self._zips[os.getpid()][0]
         except (Gone, Damaged):
             raise
         except OSError as error:
             raise StoreError(f"cannot read {self.location}: {(error.strerror or str(error)).lower()}") from None
         except ZIP_ERRORS as error:
             raise StoreError(f"cannot read {self.location}: it is not a whole zip file ({error})") from None
+
+
+def _open_zip(path: str) -> tuple[zipfile.ZipFile, Descriptor]:
+    """The zip file does not own its descriptor, or it would close that number at exit, whoever has it by then."""
+    descriptor = Descriptor.open(path, os.O_RDONLY)
+    try:
+        return zipfile.ZipFile(open(descriptor.fileno(), "rb", closefd=False)), descriptor
+    except BaseException:
+        descriptor.close()
+        raise
 
 
 class NewSingleFile(SingleFile):
@@ -137,20 +151,30 @@ class NewSingleFile(SingleFile):
         with self._writing():
             for path in sorted(self._kept):
                 try:
-                    self._add(path, self.read(path, 2**40))
+                    on_path(self.location, partial(self._keep, path))
                 except Damaged:
                     dropped.append(path)
-            self._new.close()
-            if not self.absent():
-                shutil.copymode(self.location, self._staged)
-            with open(self._staged, "rb") as file:
-                os.fsync(file.fileno())
-            if self._identity() != self._before:
-                raise StoreError(f"{self.location} was changed by another command meanwhile: run this one again")
-            os.replace(self._staged, self.location)
+            on_path(self.location, self._replace)
         return dropped
 
     def close(self) -> None:
+        with suppress(TimeoutError):
+            on_path(self.location, self._discard, optional=True)
+
+    def _keep(self, path: str) -> None:
+        self._add(path, self.read(path, 2**40))
+
+    def _replace(self) -> None:
+        self._new.close()
+        if not self.absent():
+            shutil.copymode(self.location, self._staged)
+        with open(self._staged, "rb") as file:
+            os.fsync(file.fileno())
+        if self._identity() != self._before:
+            raise StoreError(f"{self.location} was changed by another command meanwhile: run this one again")
+        os.replace(self._staged, self.location)
+
+    def _discard(self) -> None:
         super().close()
         with suppress(OSError):
             os.unlink(self._staged)

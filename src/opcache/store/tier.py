@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
+from opcache.host.deadline import within
 from opcache.host.folder import replace_file
 from opcache.host.memo import read_bytes
-from opcache.host.waiting import within
 from opcache.model.errors import StoreDown, StoreError
 from opcache.model.request import digest_of
 from opcache.store.protocol import File, Store

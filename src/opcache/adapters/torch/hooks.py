@@ -10,6 +10,8 @@ from traceback import walk_stack
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from opcache.host.folder import make_private
+
 if TYPE_CHECKING:
     from opcache.adapters.protocol import Resolver
 
@@ -51,7 +53,7 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
         # load_inline writes its source here before it is hashed, so nobody else may write here.
         try:
             folder = os.path.join(resolver.scratch(), str(threading.get_ident()), name)
-            os.makedirs(folder, exist_ok=True)
+            make_private(folder)
         except OSError:
             folder = f"/nowhere-to-write/{name}"  # `load` does not mind
         handed_out.add(folder)

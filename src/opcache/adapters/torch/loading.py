@@ -14,6 +14,7 @@ from opcache.adapters.native import import_extension
 from opcache.adapters.torch.request import request_for, spec_of
 from opcache.host.folder import replace_file
 from opcache.host.memo import read_bytes
+from opcache.host.memory import is_in_memory, is_lost
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TORCH_EXTENSION, Key, Request
 
@@ -42,7 +43,7 @@ def load(
     if arguments["is_standalone"]:
         return copy if request.origin and copied else path  # a program's $ORIGIN is the folder that really holds it
     if not arguments["is_python_module"]:
-        sys.modules["torch"].ops.load_library(path)
+        _load_library(path)
         return path
     module = import_extension(name, path)
     # Older torch leaves it importable, and callers count on that. It must not hide a real module, though.
@@ -51,8 +52,18 @@ def load(
     return module
 
 
+def _load_library(path: str) -> None:
+    operators = sys.modules["torch"].ops
+    if is_in_memory(path):  # it is open already, and torch would follow its link to a name that no file has
+        operators.loaded_libraries.add(path)
+    else:
+        operators.load_library(path)
+
+
 def _resolved(request: Request, resolver: Resolver) -> tuple[str, str]:
     earlier, key = _loaded.setdefault(request.name, {}), request.key
+    if key in earlier and request.spec["is_standalone"] and is_lost(earlier[key][1]):  # a library stays mapped
+        del earlier[key]
     if key not in earlier:
         if earlier and _registers_operators(request):
             # Their namespace may be its name, and a second of one name aborts the process: rename it as torch does.
@@ -68,6 +79,8 @@ def _registers_operators(request: Request) -> bool:
 def _leave_copy(path: str, destination: str) -> bool:
     """Copy the build if possible. A caller may look in its build directory, and must not find an older one there."""
     with suppress(OSError):
+        if is_lost(path):
+            return False
         if not (os.path.exists(destination) and filecmp.cmp(path, destination, shallow=False)):
             with suppress(FileNotFoundError):  # or a later run without opcache would take the copy for its own
                 os.unlink(os.path.join(os.path.dirname(destination), ".ninja_log"))
