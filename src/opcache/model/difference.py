@@ -14,6 +14,8 @@ _OPAQUE = {
     "torch build": "built against another build of the same torch version",
     "triton hash": "built from another source, or with other options or alignments",
     "called functions": "built from another version of a function that it calls",
+    "helpers": "built from another version of a Python helper that it calls, or under another Python",
+    "linked libraries": "built with another version of a library in extern_libs",
     "C source": "built from another source, or for another signature",
     "includes": "its #include lines led to other files",
 }

@@ -12,8 +12,9 @@ from typing import Any
 
 from opcache.adapters.triton import values
 from opcache.adapters.triton.insides import code_variables, jit_function, lookup
-from opcache.adapters.triton.installed import triton_version
+from opcache.adapters.triton.installed import triton_folder, triton_version
 from opcache.adapters.triton.reads import reads_of
+from opcache.host.memo import file_digest
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TRITON_KERNEL, Inputs, Request
 from opcache.model.target import capability, gpu_label, is_amd, wavefront_size
@@ -55,13 +56,14 @@ class Call:
         """
         fields = {"triton": triton_version(), "gpu": self._label(), "triton hash": triton_hash}
         if self._kernel:
-            fields.update(reads_of(self._kernel, self._constants().values()))
+            fields.update(reads_of(self._kernel, self._constants()))
             fields["constants"] = _listed(self._constants(), _is_plain)
             fields["signature"] = _listed(self._by_name(self._source.signature), lambda kind: kind != "constexpr")
         if getattr(lookup("compilation", "triton.knobs"), "store_binary_only", False):
             fields["TRITON_STORE_BINARY_ONLY"] = "1"
         if isinstance(self._options.get("extern_libs"), dict):  # 2.1's hash lacks these
             fields["extern_libs"] = " ".join(sorted(map(os.path.basename, self._options["extern_libs"].values())))
+        fields["linked libraries"] = self._unhashed_libraries()
         inputs = Inputs(TRITON_KERNEL, name, {field: value for field, value in fields.items() if value}, {})
         return Request(inputs, inputs.key(), {"variables": code_variables(), "gpu": self.gpu}, {}, True)
 
@@ -96,6 +98,14 @@ class Call:
             "variables": code_variables(),
             "arguments": json.dumps({name: values.encode(value) for name, value in arguments.items()}),
         }
+
+    def _unhashed_libraries(self) -> str:
+        """Return the digests of the job's own bitcode libraries under Triton 2, which hashes at most their paths."""
+        if not triton_version().startswith("2."):
+            return ""
+        paths = [*dict(self._options.get("extern_libs") or ()).values(), os.environ.get("TRITON_LIBDEVICE_PATH", "")]
+        own = [path for path in paths if not os.path.realpath(path).startswith(f"{triton_folder()}/")]
+        return " ".join(file_digest(path) for path in own if os.path.isfile(path))
 
     def _label(self) -> str:
         return gpu_label(self.gpu) if re.fullmatch(r"\d+\.\d", self.gpu) else self.gpu

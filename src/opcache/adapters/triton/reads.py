@@ -2,71 +2,52 @@
 
 from __future__ import annotations
 
-import ast
 import sys
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from opcache.adapters.triton import compile_time, names
+from opcache.adapters.triton.ownership import is_jit, is_tritons
 from opcache.model.errors import Uncacheable
 from opcache.model.request import digest_of
 
 _ABSENT = object()
 
 
-def reads_of(kernel: Any, constants: Iterable[Any]) -> dict[str, str]:
+def reads_of(kernel: Any, constants: Mapping[str, Any]) -> dict[str, str]:
     """The key's fields for the globals of a kernel, of what it calls, and of the functions among its constants."""
     values: set[str] = set()
-    functions = {id(one): one for one in (kernel, *(leaf for c in constants for leaf in _leaves(c) if _is_jit(leaf)))}
+    passed = [leaf for constant in constants.values() for leaf in _leaves(constant) if is_jit(leaf)]
+    functions = {id(one): one for one in (kernel, *passed)}
     queue = list(functions.values())
     for function in queue:  # which grows
         owner = "" if function is kernel else f"{function.fn.__name__}:"
         cells = dict(zip(function.fn.__code__.co_freevars, function.fn.__closure__ or ()))
-        for first, *rest in _names(function.src):
+        for first, *rest in names.in_source(function.src):
             start = cells[first].cell_contents if first in cells else function.fn.__globals__.get(first, _ABSENT)
             value = _followed(start, rest)
             for leaf in _leaves(value):
-                if _is_jit(leaf) and id(leaf) not in functions:
+                if is_jit(leaf) and id(leaf) not in functions:
                     queue.append(functions.setdefault(id(leaf), leaf))
-            if value is not _ABSENT and not _is_jit(value):
+            if value is not _ABSENT and not is_jit(value):
                 name = ".".join([first, *rest])
                 values.add(f"{owner}{name}={_text(name, value)}")
     called = digest_of("\0".join(function.src for function in queue[1:]).encode()) if queue[1:] else ""
-    return {"globals": " ".join(sorted(values)), "called functions": called}
-
-
-@lru_cache(1024)
-def _names(source: str) -> list[tuple[str, ...]]:
-    """Each name that is not the function's own, with the attributes that follow it."""
-    nodes = list(ast.walk(ast.parse(source)))
-    own = {node.arg for node in nodes if isinstance(node, ast.arg)}
-    own |= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
-    defaults = [value for node in nodes if isinstance(node, ast.arguments) for value in node.defaults]
-    outside = {id(node) for value in defaults for node in ast.walk(value)}
-    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
-    found = set()
-    for node in nodes:
-        if id(node) not in inner:
-            chain = []
-            while isinstance(node, ast.Attribute):
-                chain.append(node.attr)
-                node = node.value
-            if isinstance(node, ast.Name) and (node.id not in own or id(node) in outside):
-                found.add((node.id, *reversed(chain)))
-    return sorted(found)
+    helpers = compile_time.digest(queue, constants)
+    return {"globals": " ".join(sorted(values)), "called functions": called, "helpers": helpers}
 
 
 def _followed(value: Any, attributes: list[str]) -> Any:
     """The value that a chain ends in, or the first on the way whose text says all of it. Triton's own are left out."""
     for attribute in attributes:
-        if isinstance(value, ModuleType) and _is_tritons(value.__name__):
+        if isinstance(value, ModuleType) and is_tritons(value.__name__):
             return _ABSENT
         if not isinstance(value, (ModuleType, type)) and " at 0x" not in repr(value):
             break
         value = getattr(value, attribute, _ABSENT)
     is_code = callable(value) and not isinstance(value, sys.modules["triton.language"].constexpr)
-    if isinstance(value, ModuleType) or (is_code and _is_tritons(getattr(value, "__module__", None))):
+    if isinstance(value, ModuleType) or (is_code and is_tritons(getattr(value, "__module__", None))):
         return _ABSENT
     return value
 
@@ -86,12 +67,3 @@ def _leaves(value: Any) -> Iterator[Any]:
         yield from (leaf for item in value for leaf in _leaves(item))
     else:
         yield value
-
-
-def _is_jit(value: Any) -> bool:
-    jit = sys.modules["triton.runtime.jit"]
-    return isinstance(value, getattr(jit, "JITCallable", jit.JITFunction))
-
-
-def _is_tritons(module: str | None) -> bool:
-    return (module or "").partition(".")[0] == "triton"

@@ -1,0 +1,70 @@
+"""The outside names that a function reads, each with the attributes that follow it, such as ("tl", "math", "exp")."""
+
+from __future__ import annotations
+
+import ast
+import dis
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import takewhile
+from types import CodeType
+
+Chain = tuple[str, ...]
+_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+
+
+@lru_cache(2048)
+def in_source(source: str, annotations: bool = True) -> list[Chain]:
+    """Return the chains in a `@jit` function's source."""
+    tree = ast.parse(source)
+    for node in () if annotations else ast.walk(tree):
+        vars(node).update({field: None for field in ("annotation", "returns") if field in node._fields})
+    nodes = list(ast.walk(tree))
+    own = {node.arg for node in nodes if isinstance(node, ast.arg)}
+    own |= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
+    defaults = [value for node in nodes if isinstance(node, ast.arguments) for value in node.defaults]
+    outside = {id(node) for value in defaults for node in ast.walk(value)}
+    inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    found = set()
+    for node in nodes:
+        if id(node) not in inner:
+            chain = []
+            while isinstance(node, ast.Attribute):
+                chain.append(node.attr)
+                node = node.value
+            if isinstance(node, ast.Name) and (node.id not in own or id(node) in outside):
+                found.add((node.id, *reversed(chain)))
+    return sorted(found)
+
+
+def in_code(code: CodeType) -> list[Chain]:
+    """Return the chains in a Python function's bytecode."""
+    found = set()
+    for steps in _instructions(code):
+        for at, step in enumerate(steps):
+            if step.opname in _LOADS:
+                after = takewhile(lambda one: one.opname in ("LOAD_ATTR", "LOAD_METHOD"), steps[at + 1 :])
+                found.add((step.argval, *(one.argval for one in after)))
+    return sorted(found)
+
+
+def imports_in(code: CodeType) -> list[str]:
+    """Return the modules that a Python function imports. A relative one starts with a dot."""
+    return [
+        "." * steps[at - 2].argval + step.argval
+        for steps in _instructions(code)
+        for at, step in enumerate(steps)
+        if step.opname == "IMPORT_NAME"
+    ]
+
+
+def _instructions(code: CodeType) -> Iterator[list[dis.Instruction]]:
+    for one in _nested(code):
+        yield [step for step in dis.get_instructions(one) if step.opname != "EXTENDED_ARG"]
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
