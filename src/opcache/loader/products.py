@@ -28,6 +28,7 @@ class Products:
     def __init__(self, resolver: Resolver) -> None:
         self._resolver = resolver
         self._announced: set[str] = set()
+        self._served_timings: set[str] = set()
         self._outbox = _Outbox()
 
     def turn(self, request: Request) -> AbstractContextManager[None]:
@@ -58,6 +59,7 @@ class Products:
             found = archive.build, archive.files
             if request.kind == TRITON_AUTOTUNE:
                 resolver.shelf.put(archive)
+                self._served_timings.add(request.key)
             if recording:
                 self._share(archive)
                 recording.product(request, archive, entry, None)
@@ -89,10 +91,15 @@ class Products:
             self._announced.add(request.name)
             say(f"compiled the Triton kernel {request.name} in {seconds:.1f} s")
         recording = resolver.recording_folder()
-        if recording:
+        if recording is None:
+            self._outbox.send(request.name, lambda: self._share_unless_there(request, archive))
+        elif request.kind == TRITON_KERNEL or request.key in self._served_timings:
             recording.product(request, archive, entry, seconds, published=self._share(archive))
         else:
-            self._outbox.send(request.name, lambda: self._share_unless_there(request, archive))
+            # Every rank has measured. Publish only the recipe's timings, so that the next recording is served those.
+            with self.turn(request):
+                if not recording.has(request.key):
+                    recording.product(request, archive, entry, seconds, published=self._share(archive))
 
     def _missed(self, request: Request) -> CacheMiss:
         search = self._resolver.sources.search(request)

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 TIMINGS = "timings.json"
 
 
-def patch(products: Callable[[], Products]) -> None:
+def patch(products: Callable[[], Products], recording: bool) -> None:
     autotuner = lookup("Autotuner", "triton.runtime.autotuner")
     if not hasattr(autotuner, "check_disk_cache"):
         return
@@ -48,6 +48,9 @@ def patch(products: Callable[[], Products]) -> None:
             return False
         files = products().fetch(request, None)
         timings = files and _timings(files.get(TIMINGS, b""), configs)
+        if timings and recording:  # a recipe needs every kernel and launcher that a benchmark would have met
+            for config in configs:
+                _works(tuner, config, call["args"], call["kwargs"])
         if timings and _works(tuner, best := min(timings, key=timings.__getitem__), call["args"], call["kwargs"]):
             tuner.configs_timings, tuner.cache[key] = timings, best
             # As after a benchmark: the kernel may count on finding its `reset_to_zero` arguments zeroed.

@@ -30,7 +30,7 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
         resolver.warn("this Triton's way to build its C modules is not recognised, so it needs a C compiler as always")
     if not kernels.patch(lambda: resolver.products):
         resolver.warn("this Triton's kernel cache is not recognised, so its kernels are not kept in a store")
-    autotuning.patch(lambda: resolver.products)
+    autotuning.patch(lambda: resolver.products, bool(resolver.recording))
 
 
 def remember_own_hash(name: str, node_folder: str | None) -> None:

@@ -65,10 +65,17 @@ def patch(resolver: Resolver) -> bool:
 
 
 def _ignore_cached_modules() -> None:
-    """A recording must see every module, even if the job has chosen a cache folder of its own that holds them."""
-    manager = lookup("FileCacheManager", "triton.runtime.cache")
-    get_file = manager.get_file
-    manager.get_file = lambda self, name: None if name.endswith(".so") else get_file(self, name)
+    """A recording must see every module, even if the job's own cache folder or cache manager holds them."""
+    original = lookup("get_cache_manager", "triton.runtime.cache")
+
+    @wraps(original)
+    def get_cache_manager(key: str) -> Any:
+        manager = original(key)
+        get_file = manager.get_file
+        manager.get_file = lambda name: None if name.endswith(".so") else get_file(name)
+        return manager
+
+    rebind("get_cache_manager", original, get_cache_manager)
 
 
 def _or_none(library_dirs: Callable[[], list[str]]) -> Callable[[], list[str]]:
