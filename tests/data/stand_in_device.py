@@ -29,7 +29,9 @@ if GPU.startswith("gfx"):
     triton.runtime.driver.set_active(driver)
 else:
     torch.cuda.is_available = lambda: True
-    torch.cuda.current_device = torch._C._cuda_getCurrentRawStream = torch.cuda.set_device = lambda *_: 0
+    torch.cuda.current_device = lambda: 0  # each is a function of its own, as Dynamo demands
+    torch.cuda.set_device = lambda _: None
+    torch._C._cuda_getCurrentRawStream = lambda _: 0
     torch.cuda.get_device_capability = lambda _=None: tuple(map(int, GPU.split(".")))
     if hasattr(triton.JITFunction, "_conclude_device_type"):  # 2.x looks at the tensors
         triton.JITFunction._conclude_device_type = lambda *_: "cuda"

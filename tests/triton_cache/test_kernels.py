@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from harness import launching
+from harness import ROOT, launching
 
 SCALE = launching("scale[(1,)](x, 20, 2.0, BLOCK=int(os.environ.get('BLOCK', 32)))")
 
@@ -187,35 +187,8 @@ def test_timings_are_served_to_the_gpu_model_that_measured_them(site, on):
     assert not any(name.endswith(".pickle") for name in files)
 
 
-# In the form in which Inductor generates kernels.
-GENERATED = """
-import stand_in_device
-import triton
-import triton.language as tl
-from torch._inductor.runtime import triton_helpers, triton_heuristics
-from torch._inductor.runtime.triton_helpers import libdevice
-from torch._inductor.runtime.hints import DeviceProperties
-
-@triton_heuristics.pointwise(
-    size_hints={"x": 128},
-    filename=__file__,
-    triton_meta={
-        "signature": {"x": "*fp32", "xnumel": "i32", "XBLOCK": "constexpr"},
-        "device": DeviceProperties("cuda", 0, 132, 90, 9, 65536, 2048, warp_size=32),
-        "constants": {},
-        "configs": [{}],
-    },
-    inductor_meta={"grid_type": "Grid1D", "kernel_name": "generated", "autotune_pointwise": False},
-)
-@triton.jit
-def generated(x, xnumel, XBLOCK: tl.constexpr):
-    at = x + tl.arange(0, XBLOCK)
-    tl.store(at, triton_helpers.maximum(libdevice.sin(tl.load(at)), 0.0))
-"""
-
-
 def test_inductors_worker_processes_publish_kernels_and_are_served_them(site, on):
-    site.write("generated.txt", GENERATED)
+    shutil.copy(ROOT / "tests/data/inductor_kernel.txt", site.folder / "generated.txt")
     site.script("""
         from torch._inductor.async_compile import AsyncCompile
         AsyncCompile.wait_pool_ready()

@@ -9,12 +9,11 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
-from opcache.adapters.triton import calls, kernels, values
+from opcache.adapters.triton import calls, kernels, stand_in, values
 from opcache.adapters.triton.hooks import remember_own_hash
-from opcache.adapters.triton.insides import lookup, rebind
+from opcache.adapters.triton.insides import lookup
 from opcache.host.folder import replace_file
 from opcache.model.errors import Uncacheable
 from opcache.model.request import Request
@@ -54,7 +53,7 @@ class _Products:
 
 def main(folder: str) -> None:
     """Answer entry N of the orders in `folder`/N."""
-    entries, gpu, node_folder, build = json.loads(Path(folder, ORDERS).read_bytes())
+    entries, gpu, node_folder, build, show_to_torch = json.loads(Path(folder, ORDERS).read_bytes())
     import triton
 
     # First, as a script's folder is in a job.
@@ -62,7 +61,9 @@ def main(folder: str) -> None:
     products = _Products()
     remember_own_hash("triton_key", node_folder)
     kernels.patch(lambda: products)
-    _stand_in_for_the_gpu(gpu)
+    stand_in.show_to_triton(gpu)
+    if show_to_torch:
+        stand_in.show_to_torch(gpu)
     for entry in entries:  # once, and not in each child
         with suppress(Uncacheable):
             values.kernel_named(entry["name"])
@@ -75,19 +76,6 @@ def main(folder: str) -> None:
         os.environ["TRITON_CACHE_DIR"] = f"{own}/cache"
         _in_a_child(lambda entry=entry: _answer(entry, gpu, triton.compile), own / ANSWER)  # type: ignore[misc]
     os._exit(0)  # torch takes a second to shut down
-
-
-def _stand_in_for_the_gpu(gpu: str) -> None:
-    """Importing a module can ask for the driver, as can a kernel that looks at its target."""
-    target = calls.target_of(gpu)
-    driver = sys.modules["triton.runtime.driver"].driver
-    if "set_active" in vars(type(driver)):
-        answers = {"get_current_target": target, "get_current_device": 0, "get_current_stream": 0}
-        methods = {name: lambda *_, value=value: value for name, value in {**answers, "get_benchmarker": None}.items()}
-        driver.set_active(SimpleNamespace(**methods))
-    make_stub = lookup("make_stub", "triton.compiler.compiler")
-    if make_stub:  # 2.x builds the launcher inside `compile`
-        rebind("make_stub", make_stub, lambda *_, **__: None)
 
 
 def _in_a_child(work: Callable[[], object], answer: Path) -> None:
@@ -105,6 +93,10 @@ def _in_a_child(work: Callable[[], object], answer: Path) -> None:
 
 def _answer(entry: Mapping[str, Any], gpu: str, compile_: Callable[..., Any]) -> dict[str, Any]:
     os.environ.update(entry["variables"])
+    try:
+        values.kernel_named(entry["name"])
+    except Uncacheable as error:
+        return {"skipped": str(error), "not imported": True}
     try:
         calls.repeat(entry, gpu, compile_)
     except _Done as done:

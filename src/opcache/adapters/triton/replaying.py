@@ -16,6 +16,7 @@ from opcache.host import process
 from opcache.host.folder import scratch_folder
 
 Task = tuple[Mapping[str, Any], str]  # a kernel's entry, and a GPU
+Batch = tuple[list[int], bool]  # the indices of one process's tasks, and whether its torch is shown the GPU
 _POLL_SECONDS = 0.02
 
 
@@ -31,7 +32,7 @@ def answers(
         by_gpu.setdefault(gpu, []).append(index)
     # Each process pays for importing the kernels' modules, which is all the work there is without `build`.
     parts = -(-slots // len(by_gpu)) if build and tasks else 1
-    queue = deque(some[part::parts] for some in by_gpu.values() for part in range(min(parts, len(some))))
+    queue = deque((some[part::parts], True) for some in by_gpu.values() for part in range(min(parts, len(some))))
     running: list[_Share] = []
     with scratch_folder(node_folder) as scratch:
         try:
@@ -51,15 +52,15 @@ def answers(
 
 
 class _Share:
-    def __init__(
-        self, tasks: Sequence[Task], indices: list[int], scratch: str, node_folder: str | None, build: bool
-    ) -> None:
+    def __init__(self, tasks: Sequence[Task], batch: Batch, scratch: str, node_folder: str | None, build: bool) -> None:
+        indices, self._shown = batch
         self._left = deque(enumerate(indices))
         self._modules = {index: tasks[index][0]["name"].partition(":")[0] for index in indices}
-        self.retries: list[list[int]] = []
+        self._not_imported: list[int] = []
+        self._apart: list[Batch] = []
         self._folder = Path(tempfile.mkdtemp(dir=scratch))
         self._since = time.monotonic()
-        orders = [[tasks[index][0] for index in indices], tasks[indices[0]][1], node_folder, build]
+        orders = [[tasks[index][0] for index in indices], tasks[indices[0]][1], node_folder, build, self._shown]
         (self._folder / replay.ORDERS).write_text(json.dumps(orders))
         # The user's own environment, which their modules may need. Triton's hash covers what of it changes the code.
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_MANAGER"}
@@ -72,11 +73,20 @@ class _Share:
     def done(self) -> bool:
         return not self._left
 
+    @property
+    def retries(self) -> list[Batch]:
+        """A module that really uses the GPU when torch reports one may still import where torch reports none."""
+        return [*self._apart, *([(self._not_imported, False)] if self._not_imported else [])]
+
     def collect(self, timeout: float) -> Generator[tuple[int, dict[str, Any]], None, None]:
         ended = self.child.process.poll() is not None
         while self._left and (own := self._folder / str(self._left[0][0]) / replay.ANSWER).exists():
             files = {path.name: path.read_bytes() for path in own.parent.glob("files/*")}
-            yield self._left.popleft()[1], {**json.loads(own.read_bytes()), "files": files}
+            index, answer = self._left.popleft()[1], json.loads(own.read_bytes())
+            if answer.pop("not imported", False) and self._shown:
+                self._not_imported.append(index)
+            else:
+                yield index, {**answer, "files": files}
             self._since = time.monotonic()
         if self._left and (ended or time.monotonic() - self._since > timeout):
             last_line = (self._folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
@@ -85,6 +95,6 @@ class _Share:
             self._left.clear()
             modules = dict.fromkeys(self._modules[index] for index in left)
             if len(modules) > 1:  # only one of them may be at fault
-                self.retries = [[index for index in left if self._modules[index] == module] for module in modules]
+                self._apart = [([i for i in left if self._modules[i] == module], self._shown) for module in modules]
             else:
                 yield from ((i, {"error": f"the process that imports {self._modules[i]} {what}"}) for i in left)
