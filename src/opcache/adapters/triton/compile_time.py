@@ -19,7 +19,7 @@ from opcache.model.errors import Uncacheable
 from opcache.model.request import digest_of
 
 # These make, print and compare a constant, which Triton does with every one.
-_NOT_OPERATORS = "init post_init new repr str format hash eq setattr delattr getstate setstate replace"
+_NOT_OPERATORS = re.compile("__(init|post_init|new|repr|str|format|hash|eq|setattr|delattr|[gs]etstate|replace)__")
 
 
 def digest(functions: Sequence[Any], constants: Mapping[str, Any]) -> str:
@@ -62,7 +62,7 @@ class _Search:
         self._attributes = {name for function in functions for name in re.findall(r"\w+", function.src)}
 
     def may_use(self, attribute: str) -> bool:
-        is_operator = attribute.startswith("__") and attribute.strip("_") not in _NOT_OPERATORS.split()
+        is_operator = attribute.startswith("__") and not _NOT_OPERATORS.fullmatch(attribute)
         return is_operator or attribute in self._attributes
 
     def code_in(self, value: Any, seen: set[int]) -> Iterator[Any]:

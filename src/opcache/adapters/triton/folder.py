@@ -13,7 +13,7 @@ from typing import Any
 
 from opcache.adapters.triton.insides import lookup, rebind
 from opcache.host.descriptor import Descriptor
-from opcache.host.memory import is_in_memory, is_lost, memory_code, memory_file
+from opcache.host.memory import is_in_memory, is_lost, memory_code, memory_file, name_of
 
 _thread = threading.local()  # `files` is set during `compile`: each file in memory by path, with its own name
 _modules: dict[bytes, str] = {}  # paths in memory, by content
@@ -78,12 +78,19 @@ def _path_type(suffix: str) -> Any:
     return type("MemoryPath", (PosixPath,), {"suffix": suffix})
 
 
+class _NamedPath(str):
+    """A path in memory that ends as its file's name does. importlib chooses a module's loader by asking that."""
+
+    def endswith(self, suffix: Any, *limits: Any) -> bool:
+        return name_of(self).endswith(suffix, *limits)
+
+
 def _in_memory(name: str, data: bytes) -> str:
     files = getattr(_thread, "files", None)
     if name.endswith(".so") or files is None:
         if data not in _modules or is_lost(_modules[data]):
             _modules[data] = memory_code(name, data)
-        return _modules[data]
+        return _NamedPath(_modules[data])
     path, descriptor = memory_file(name, data)
     files[path] = name, descriptor
     return path

@@ -13,18 +13,21 @@ Chain = tuple[str, ...]
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 
 
-@lru_cache(2048)
 def in_source(source: str, annotations: bool = True) -> list[Chain]:
-    """Return the chains in a `@jit` function's source."""
-    tree = ast.parse(source)
-    for node in () if annotations else ast.walk(tree):
-        vars(node).update({field: None for field in ("annotation", "returns") if field in node._fields})
-    nodes = list(ast.walk(tree))
+    """Return the chains in a `@jit` function's source, with or without those that are only in its annotations."""
+    return sorted({chain for chain, annotates in _chains(source) if annotations or not annotates})
+
+
+@lru_cache(1024)
+def _chains(source: str) -> set[tuple[Chain, bool]]:
+    nodes = list(ast.walk(ast.parse(source)))
     own = {node.arg for node in nodes if isinstance(node, ast.arg)}
     own |= {node.id for node in nodes if isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load)}
     defaults = [value for node in nodes if isinstance(node, ast.arguments) for value in node.defaults]
     outside = {id(node) for value in defaults for node in ast.walk(value)}
     inner = {id(node.value) for node in nodes if isinstance(node, ast.Attribute)}
+    hints = [getattr(node, "annotation", None) or getattr(node, "returns", None) for node in nodes]
+    annotating = {id(node) for hint in hints if hint for node in ast.walk(hint)}
     found = set()
     for node in nodes:
         if id(node) not in inner:
@@ -33,8 +36,8 @@ def in_source(source: str, annotations: bool = True) -> list[Chain]:
                 chain.append(node.attr)
                 node = node.value
             if isinstance(node, ast.Name) and (node.id not in own or id(node) in outside):
-                found.add((node.id, *reversed(chain)))
-    return sorted(found)
+                found.add(((node.id, *reversed(chain)), id(node) in annotating))
+    return found
 
 
 def in_code(code: CodeType) -> list[Chain]:
