@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 from opcache.host.descriptor import Descriptor
 
@@ -32,7 +33,14 @@ def memory_code(name: str, data: bytes) -> str:
 
 
 def is_in_memory(path: str) -> bool:
-    return path.startswith("/proc/")
+    return re.fullmatch(r"/proc/\d+/fd/\d+", path) is not None
+
+
+def name_of(path: str) -> str:
+    """Return a file's own name, which is no part of its path if it is in memory."""
+    if is_in_memory(path):
+        return os.readlink(path).removeprefix("/memfd:").removesuffix(" (deleted)")
+    return os.path.basename(path)
 
 
 def is_lost(path: str) -> bool:

@@ -28,9 +28,10 @@ def open_store(
     place = location.removeprefix(READ_ONLY)
     options = (place, place != location, timeout, announce, outages)
     if place.startswith(S3):
-        from opcache.store.s3 import S3Store, import_boto3
+        from opcache.store.s3 import import_boto3
+        from opcache.store.s3_sockets import GuardedS3Store
 
-        return Tier(S3Store(Bucket.parse(place), timeout), *options, prepare=import_boto3)
+        return Tier(GuardedS3Store(Bucket.parse(place), timeout), *options, prepare=import_boto3)
     if place.endswith(SINGLE_FILE):
         from opcache.store.single_file import SingleFile
 

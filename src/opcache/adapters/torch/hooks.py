@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import wraps
 from traceback import walk_stack
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from opcache.host.folder import make_private
+from opcache.host.memory import memory_file
 
 if TYPE_CHECKING:
     from opcache.adapters.protocol import Resolver
@@ -35,6 +37,8 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
         return
 
     handed_out: set[str] = set()
+    unwritten: dict[str, str] = {}  # load_inline's sources for which no folder had room, by path
+    write: Any = getattr(module, "_maybe_write", None)
 
     @wraps(original)
     def jit_compile(*args: Any, **kwargs: Any) -> Any:
@@ -47,7 +51,25 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
         own_folder = bound.arguments["build_directory"] in handed_out
         callers = (frame for frame, _ in walk_stack(inspect.currentframe()) if frame.f_globals is vars(module))
         inline = any(frame.f_code.co_name == "load_inline" for frame in callers)
-        return load(bound.arguments, inline, own_folder, lambda: original(*args, **kwargs), resolver)
+        with ExitStack() as held:
+            if inline and unwritten:
+                bound.arguments["sources"] = [in_memory(path, held) for path in bound.arguments["sources"]]
+            return load(bound.arguments, inline, own_folder, lambda: original(*args, **kwargs), resolver)
+
+    def write_source(filename: str, new_content: str) -> None:
+        try:
+            write(filename, new_content)
+            unwritten.pop(filename, None)
+        except OSError:
+            if os.path.dirname(filename) not in handed_out or filename.endswith(".ninja"):
+                raise
+            unwritten[filename] = new_content
+
+    def in_memory(path: str, held: ExitStack) -> str:
+        if path in unwritten:
+            path, descriptor = memory_file(os.path.basename(path), unwritten.pop(path).encode())
+            held.callback(descriptor.close)
+        return path
 
     def build_directory(name: str, verbose: bool) -> str:
         # load_inline writes its source here before it is hashed, so nobody else may write here.
@@ -55,11 +77,11 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
             folder = os.path.join(resolver.scratch(), str(threading.get_ident()), name)
             make_private(folder)
         except OSError:
-            folder = f"/nowhere-to-write/{name}"  # `load` does not mind
+            folder = f"/nowhere-to-write/{name}"
         handed_out.add(folder)
         return folder
 
     replacements: dict[str, Any] = {"_jit_compile": jit_compile, "_get_build_directory": build_directory}
-    replacements.update(dict.fromkeys(_PRECOMPILED_HEADERS, lambda *_, **__: None))
+    replacements.update(dict.fromkeys(_PRECOMPILED_HEADERS, lambda *_, **__: None), _maybe_write=write_source)
     vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
     patches.current = patches.Patches(module, imported_earlier)

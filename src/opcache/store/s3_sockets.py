@@ -1,0 +1,53 @@
+"""Keep boto3 away from descriptors that the job has closed and reused.
+
+It keeps idle connections open, and would later close their numbers, or send a request to them, whoever has them then.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from opcache.store.s3 import S3Store
+
+
+class GuardedS3Store(S3Store):
+    def _connect(self) -> Any:
+        client = super()._connect()
+        session = getattr(getattr(client, "_endpoint", None), "http_session", None)
+        pools = getattr(session, "_pool_classes_by_scheme", {})
+        for scheme, pool in pools.items():
+            connection = type(pool.ConnectionCls.__name__, (_GuardedConnection, pool.ConnectionCls), {})
+            pools[scheme] = type(pool.__name__, (pool,), {"ConnectionCls": connection})
+        return client
+
+
+class _GuardedConnection:
+    """A connection that forgets its socket once the job has closed it. urllib3 then opens another."""
+
+    _socket: Any = None
+
+    @property
+    def sock(self) -> Any:
+        self._forget_if_closed()
+        return self._socket
+
+    @sock.setter
+    def sock(self, socket: Any) -> None:
+        self._socket, self._identity = socket, socket and _identity(socket.fileno())
+
+    def _forget_if_closed(self) -> None:
+        socket = self._socket
+        if socket and socket.fileno() >= 0 and _identity(socket.fileno()) != self._identity:
+            socket.detach()
+            self._socket = None
+
+    __del__ = _forget_if_closed
+
+
+def _identity(number: int) -> tuple[int, int] | None:
+    try:
+        status = os.fstat(number)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
