@@ -36,8 +36,8 @@ def finish(
     finished = {request["key"]: request for request in requests}
     causes: dict[str, str] = {}
 
-    def replace_targets(key: str, results: Sequence[Result]) -> None:
-        request, new = finished[key], {result.target: result for result in results}
+    def replace_targets(key: str, new: Mapping[Target, Result]) -> None:
+        request = finished[key]
         for result in new.values():
             if result.status == FAILED:
                 result.error = f"{causes[key]}, and this machine cannot finish it: {result.error}"
@@ -53,13 +53,13 @@ def finish(
             try:
                 wants.append(_want(request, missing, entries.get(key), specs.get(key), builder.node_folder))
             except (OpcacheError, OSError) as error:
-                replace_targets(key, [Result(target, FAILED, error=str(error)) for target in missing])
+                replace_targets(key, {target: Result(target, FAILED, error=str(error)) for target in missing})
     try:
         outcomes = [report.results for report in builder.warm(wants, force=force, bundle=False)] if wants else []
     except OpcacheError as error:
         outcomes = [[Result(target, FAILED, error=str(error)) for target in want.targets] for want in wants]
     for want, results in zip(wants, outcomes):
-        replace_targets(want.request.key, results)
+        replace_targets(want.request.key, dict(zip(want.targets, results)))
     return list(finished.values())
 
 

@@ -31,7 +31,7 @@ from opcache.recipes import saving, targets
 from opcache.recipes.recipe import Recipe, write_recipe
 from opcache.recipes.selection import Selectors, select
 from opcache.settings import Settings
-from opcache.store import SINGLE_FILE, Store, open_stores
+from opcache.store import Store, open_stores
 from opcache.store.signing import trusting_own_key, unfit_to_publish
 
 T = TypeVar("T")
@@ -104,7 +104,7 @@ def record(arguments: Namespace, settings: Settings, node_folder: str | None) ->
 
 def _likely_shared(stores: Sequence[Store], recipe_path: str | None) -> list[str]:
     """Return the folder stores, the recipe's folder and the working folder."""
-    folders = [one.location for one in stores if os.path.isabs(one.location) and not one.location.endswith(SINGLE_FILE)]
+    folders = [one.location for one in stores if os.path.isabs(one.location)]
     with suppress(OSError):  # the working folder has been removed
         folders += [os.path.dirname(os.path.abspath(recipe_path))] if recipe_path else []
         folders.append(os.getcwd())
