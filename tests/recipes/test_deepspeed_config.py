@@ -1,8 +1,10 @@
 import json
+import re
 
 import pytest
 from harness import ROOT
 
+from opcache.adapters.deepspeed.catalogue import ops_of
 from opcache.model.errors import UsageError
 from opcache.recipes.configs import read_config
 
@@ -30,11 +32,42 @@ OFFLOAD = "zero_optimization: {stage: 2, offload_optimizer: {device: 'cpu'}}"
         (f"{OFFLOAD}\nzero_force_ds_cpu_optimizer: false", []),
         ("zero_optimization: {offload_param: {device: 'nvme'}}\naio: {use_gds: true}", ["async_io", "gds"]),
         ("zero_optimization: {zero_quantized_weights: true}", ["quantizer"]),
+        ("weight_quantization: {quantized_initialization: {num_bits: 4}}", ["quantizer"]),
+        ("weight_quantization: {post_init_quant: {fc: {num_bits: 8}}}", ["quantizer"]),
+        (
+            f"optimizer: {{type: 'Lion'}}\n{OFFLOAD.replace('stage: 2', 'reflow: {}')}",
+            ["cpu_lion", "reflow_cpu_lion", "reflow_cpu_adam"],
+        ),
+        ("zero_optimization: {zenflow: {overlap_step: true}}", ["cpu_adam"]),
+        ("tensor_parallel: {autotp_size: 2}", ["custom_collective"]),
+        ("tensor_parallel: {autotp_size: 'auto'}", ["custom_collective"]),
+        ("tensor_parallel: {autotp_size: 1}", []),
+        ("tensor_parallel: {autotp_size: 4}", []),
+        ("tensor_parallel: {tp_size: 2}", ["custom_collective"]),
+        ("kernel_inject: true\ntp: {tp_size: 2}", ["transformer_inference", "custom_collective"]),
+        ("replace_with_kernel_inject: false\nmp_size: 2", ["custom_collective"]),
+        ("zero_optimization: {stage: 3}\ncompile: {deepcompile: true}", ["dc"]),
+        ("zero_optimization: true\ncompile: {deepcompile: true, passes: ['z1']}", ["dc"]),
+        ("zero_optimization: {stage: 1}\ncompile: {deepcompile: true, passes: ['autosp']}", []),
+        ("zero_optimization: {stage: 1}\ncompile: {deepcompile: true, passes: ['autotp']}", []),
+        ("zero_optimization: {stage: 0}\ncompile: {deepcompile: true}", []),
+        ("zero_optimization: {stage: 3}\ncompile: {deepcompile: false}", []),
     ],
 )
 def test_a_config_asks_for_its_ops(tmp_path, text, ops):
     (tmp_path / "ds.json").write_text(f"{{ // a comment\n{text}\n}}")
     assert [op for op, _ in read_config(str(tmp_path / "ds.json")).ops] == ops
+
+
+def test_the_docs_say_what_asks_for_each_op_of_the_installed_deepspeed():
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/configs.md").read_text()))
+    assert {*ops_of("cpu"), *ops_of("cuda")} - documented == set()
+
+
+def test_tensor_parallelism_on_the_cpu_accelerator_lacks_nothing(site):
+    ran = site.opcache("warm", "--dry-run", "--json", "--gpu", "none", "--config", "{tensor_parallel: {tp_size: 2}}")
+    assert list(ran.statuses) == ["deepspeed_shm_comm"]
+    assert "warning" not in ran.err
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ from opcache.model.errors import UsageError
 # A config has at least one of these.
 _SECTIONS = frozenset(
     "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps optimizer zero_optimization fp16 "
-    "bf16 bfloat16 gradient_clipping hybrid_engine replace_with_kernel_inject data_efficiency aio".split()
+    "bf16 bfloat16 gradient_clipping hybrid_engine replace_with_kernel_inject data_efficiency aio "
+    "kernel_inject tensor_parallel weight_quantization".split()
 )
 # Each optimizer's op, without offload and with it.
 _OPTIMIZERS = {
@@ -32,12 +33,17 @@ _SWITCHES = {
     "zero_optimization.zero_quantized_gradients": "quantizer",
     "zero_optimization.zeropp_loco_param": "quantizer",
     "zero_optimization.offload_optimizer.super_offload": "cpu_adam",
+    "zero_optimization.zenflow.overlap_step": "cpu_adam",
     "compression_training.weight_quantization.shared_parameters.quantizer_kernel": "quantizer",
-    "compile.deepcompile": "dc",
+    "weight_quantization.quantized_initialization": "quantizer",
+    "weight_quantization.post_init_quant": "quantizer",
     "data_efficiency.data_routing.random_ltd.enabled": "random_ltd",
     "hybrid_engine.enabled": "transformer_inference",
     "replace_with_kernel_inject": "transformer_inference",
+    "kernel_inject": "transformer_inference",
 }
+# The size of a tensor-parallel group: for training, and then in the three spellings of an inference config.
+_GROUP_SIZES = ("tensor_parallel.autotp_size", "tensor_parallel.tp_size", "tp.tp_size", "mp_size")
 
 
 def resembles_one(config: Any) -> bool:
@@ -90,13 +96,13 @@ def ops_for(config: Mapping[str, Any], trainers_optimizer: str = "") -> Iterator
             if op:
                 yield op, f"optimizer.type is {optimizer}" + (f", and {switch} is {value}" if offload else "")
             if offload and reflow:
-                yield f"reflow_{op}", "zero_optimization.reflow"
+                yield from _reflow_ops(op)
         elif not optimizer and offload and get("zero_force_ds_cpu_optimizer") is not False:
             # accelerate then puts one of DeepSpeed's in the place of the trainer's.
             op, why = _STAND_INS.get(trainers_optimizer.lower(), "cpu_adam"), f"{switch} is {value}"
             yield op, why + (f", for {trainers_optimizer}" if op != "cpu_adam" else ", with no optimizer section")
             if reflow:
-                yield f"reflow_{op}", "zero_optimization.reflow"
+                yield from _reflow_ops(op)
 
     on_disk = [f"zero_optimization.offload_{what}.device is nvme" for what in devices if devices[what] == "nvme"]
     if str(get("checkpoint.writer.type")).lower() == "fast":
@@ -107,3 +113,25 @@ def ops_for(config: Mapping[str, Any], trainers_optimizer: str = "") -> Iterator
         if get("aio.use_gds") is True:
             yield "gds", "aio.use_gds"
     yield from ((op, setting) for setting, op in _SWITCHES.items() if get(setting))
+    if _compiles_with_dc(config):
+        yield "dc", "compile.deepcompile"
+    for setting in _GROUP_SIZES:
+        # DeepSpeed's own all-reduce serves only a pair of GPUs, and is not loaded for any other group.
+        if get(setting) in (2, "2", "auto"):
+            yield "custom_collective", f"{setting} is {get(setting)}"
+
+
+def _reflow_ops(op: str | None) -> Iterator[tuple[str, str]]:
+    """Yield Reflow's version of a CPU optimizer's op, and Adam's, with which it accumulates any one's gradients."""
+    if op == "cpu_lion":
+        yield "reflow_cpu_lion", "zero_optimization.reflow"
+    yield "reflow_cpu_adam", "zero_optimization.reflow"
+
+
+def _compiles_with_dc(config: Mapping[str, Any]) -> bool:
+    """Return True if DeepCompile runs its ZeRO passes. AutoSP and AutoTP replace those, and load no op."""
+    passes, zero = _setting(config, "compile.passes"), config.get("zero_optimization")
+    if isinstance(passes, list) and ("autosp" in passes or "autotp" in passes):
+        return False
+    has_zero = zero is True or _setting(config, "zero_optimization.stage") not in (None, 0, "0")
+    return has_zero and bool(_setting(config, "compile.deepcompile"))

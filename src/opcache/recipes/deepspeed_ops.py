@@ -15,6 +15,8 @@ from opcache.recipes.want import Want
 
 # Where an op must exist: on one of the targets' accelerators, on any accelerator, or nowhere.
 NAMED, OF_A_JOB, PERHAPS = range(3)
+# Only a job on GPUs loads these, so the CPU accelerator's lack of them is not worth a warning.
+_UNUSED_ON_THE_CPU = ("custom_collective",)
 
 
 class Asked(NamedTuple):
@@ -46,7 +48,8 @@ def wants_of(
             except UsageError as error:
                 raise UsageError(f"{why}: {error}") from None
         elif (certain or strictness == OF_A_JOB) and accelerators == ["cpu"] and name not in ops_of("cpu"):
-            say(f"warning: {name} is left out, since DeepSpeed's CPU accelerator has none ({why})")
+            if name not in _UNUSED_ON_THE_CPU:
+                say(f"warning: {name} is left out, since DeepSpeed's CPU accelerator has none ({why})")
 
     wants: dict[tuple[str, str], Want] = {}
     for accelerator in accelerators:
