@@ -4,6 +4,7 @@
 
 #define HOST_POINTER 0xBAD0
 #define FAILING_FUNCTION 13
+#define NOT_INITIALIZED 3
 
 struct attribute { int id, pad, value[16]; };
 struct config { unsigned shape[7]; void* stream; struct attribute* attributes; unsigned count; };
@@ -11,6 +12,7 @@ struct config { unsigned shape[7]; void* stream; struct attribute* attributes; u
 /* A test sets the size of each parameter that the kernel would declare, ending with 0, and reads the rest. */
 int sizes[256];
 uint64_t launches, configuration[32], parameters[256];
+static int started;
 
 static int record(void* function, struct config* config, void** params) {
     memset(configuration, 0, sizeof configuration);
@@ -36,7 +38,8 @@ int cuPointerGetAttribute(uint64_t* on_device, int attribute, uint64_t pointer) 
 int cuModuleLoadData(void** module, const void* image) { return *module = module, memcmp(image, "\177ELF", 4) != 0; }
 int cuModuleGetFunction(void** function) { return *function = function, 0; }
 int cuCtxGetCurrent(void** context) { return *context = context, 0; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuInit(void) { return started = 1, 0; }
+int cuDeviceGetCount(int* count) { return *count = 1, started ? 0 : NOT_INITIALIZED; }
 int cuDeviceGetAttribute(int* value) { return *value = 227 * 1024, 0; }
 int cuFuncGetAttribute(int* value) { return *value = 1024, 0; }
 int cuGetErrorString(int code, const char** text) { return *text = "the stand-in refused", 0; }

@@ -15,6 +15,8 @@ from liger_kernel.ops.swiglu import LigerSiLUMulFunction
 
 device, rows, found = "cpu" if "STAND_IN_GPUS" in os.environ else "cuda", int(sys.argv[1]), {}
 torch.manual_seed(0)
+if device == "cpu":  # the stand-in writes no output, and this makes `torch.empty` the same in each run
+    torch.use_deterministic_algorithms(True)
 
 
 def normal(*shape):
