@@ -10,6 +10,7 @@ from samples import add, archive, search
 from services import PASSWORD, USER, Bucket, Minio
 
 from opcache.model.errors import StoreDown, StoreError
+from opcache.model.location import Bucket as Location
 from opcache.store import open_store
 from opcache.store.layout import builds_in
 from opcache.store.protocol import files_in
@@ -202,3 +203,88 @@ def test_a_server_that_takes_no_more_writes_can_still_be_emptied(store, s3):
     store.delete(ONE.build.path)
     assert [method for method, _ in s3.requests] == ["DELETE", "PUT"]
     assert list(builds_in(store)) == []
+
+
+def refusing(s3, answer, rule):
+    """A fault for each request that breaks a rule of AWS's that MinIO lacks. The rule sees its method and headers."""
+    return lambda method, path: answer if rule(method, s3.headers[-1]) else None
+
+
+def test_a_bucket_under_object_lock_is_written_read_and_emptied(s3):
+    s3.name += "-locked"
+    s3.client.create_bucket(Bucket=s3.name, ObjectLockEnabledForBucket=True)
+    lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "COMPLIANCE", "Days": 1}}}
+    s3.client.put_object_lock_configuration(Bucket=s3.name, ObjectLockConfiguration=lock)
+    s3.fault = refusing(s3, (400, "InvalidRequest"), lambda method, sent: method == "PUT" and "Content-MD5" not in sent)
+    store = open_store(s3.url(), 60)
+    assert store.unwritable() is None
+    assert "Versions" not in s3.client.list_object_versions(Bucket=s3.name)
+    assert [store.create(ONE.build.path, ONE.data) for _ in range(2)] == [True, False]
+    assert s3.client.head_object(Bucket=s3.name, Key=f"store/{ONE.build.path}")["ObjectLockMode"] == "COMPLIANCE"
+    assert hit(s3.url())
+    store.delete(ONE.build.path)
+    assert (list(builds_in(store)), store.absent()) == ([], False)
+    assert store.create(ONE.build.path, ONE.data)
+
+
+@pytest.mark.parametrize("probed", [True, False])
+@pytest.mark.parametrize(
+    "lacking", [["Content-MD5"], ["If-None-Match"], ["Content-MD5", "If-None-Match", "x-amz-checksum-crc32"]], ids=str
+)
+def test_a_server_that_lacks_a_header_gets_the_others_and_is_not_sent_that_one_again(s3, lacking, probed):
+    s3.fault = refusing(s3, (501, "NotImplemented"), lambda _, sent: any(name in sent for name in lacking))
+    store = open_store(s3.url(), 60)
+    if probed:
+        assert (store.unwritable(), s3.paths()) == (None, [])
+    add(store, ONE)
+    s3.headers.clear()
+    add(store, archive())
+    (sent,) = s3.headers
+    assert [name for name in ("Content-MD5", "If-None-Match") if (name in sent) == (name in lacking)] == []
+    assert len(s3.paths()) == 2
+
+
+def test_a_directory_bucket_is_never_sent_an_md5_and_its_403_names_its_own_right(s3, monkeypatch):
+    # MinIO has no such buckets, so the relay gives every answer.
+    monkeypatch.setenv("AWS_S3_DISABLE_EXPRESS_SESSION_AUTH", "true")
+    store = open_store(f"s3://builds--usw2-az1--x-s3/store?endpoint={s3.endpoint}&region=us-west-2", 60)
+    s3.fault = lambda *_: (400, "BadDigest")
+    assert store.unwritable() is None
+    s3.fault = lambda *_: (403, "AccessDenied")
+    with pytest.raises(StoreError, match="a writer needs s3express:CreateSession"):
+        add(store, ONE)
+    assert [("Content-MD5" in sent, "x-amz-checksum-crc32" in sent) for sent in s3.headers] == [
+        (False, True),
+        (False, False),
+    ]
+
+
+def test_a_request_that_the_server_does_not_support_is_not_an_outage(s3, store):
+    s3.fault = first(99, (501, "NotImplemented"), "DELETE")
+    with pytest.raises(StoreError, match=r"does not support a request .*\(501 NotImplemented\)"):
+        store.delete(ONE.build.path)
+    assert store.create("v1/other", b"")
+
+
+def test_every_request_agrees_to_pay_if_the_option_says_so_and_a_403_names_the_option(s3):
+    s3.fault = refusing(s3, (403, "AccessDenied"), lambda _, sent: sent["x-amz-request-payer"] != "requester")
+    assert "needs the option requester_pays=true" in failure(s3.url(requester_pays="false"))
+    s3.headers.clear()
+    store = open_store(f"{s3.url()}&requester_pays", 60)
+    assert store.unwritable() is None
+    add(store, ONE)
+    assert hit(s3.url(requester_pays="true"))
+    store.touch(ONE.build.path), store.delete(ONE.build.path)
+    assert ({sent["x-amz-request-payer"] for sent in s3.headers}, s3.paths()) == ({"requester"}, ["store/"])
+
+
+@pytest.mark.parametrize("options", ["requester_pays=yes", "requester_pays&anonymous"])
+def test_a_bad_way_to_pay_is_refused(options):
+    with pytest.raises(ValueError, match="requester_pays"):
+        Location.parse(f"s3://bucket/prefix?{options}")
+
+
+def test_a_403_names_the_rights_on_a_kms_key(s3, store):
+    s3.fault = lambda *_: (403, "AccessDenied")
+    assert "kms:Decrypt" in failure(s3.url())
+    assert "kms:GenerateDataKey" in store.unwritable()

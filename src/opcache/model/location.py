@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from opcache.model.record import Record
 
 READ_ONLY, S3 = "ro:", "s3://"
-_OPTIONS = ("endpoint", "profile", "region", "anonymous")
+_SWITCHES = ("anonymous", "requester_pays")  # true or false; the name alone means true
+_OPTIONS = ("endpoint", "profile", "region", *_SWITCHES)
 
 
 class Bucket(Record):
@@ -26,7 +27,7 @@ class Bucket(Record):
         path, _, query = location.removeprefix(S3).partition("?")
         name, _, prefix = path.partition("/")
         pairs = (pair.partition("=") for pair in query.replace("?", "&").split("&") if pair)
-        options = {option: value if equals or option != "anonymous" else "true" for option, equals, value in pairs}
+        options = {option: value if equals or option not in _SWITCHES else "true" for option, equals, value in pairs}
         if "@" in name or ":" in name or "@" in options.get("endpoint", ""):
             raise ValueError(
                 "must hold no credentials or port: AWS's variables and profiles give the first, "
@@ -41,6 +42,9 @@ class Bucket(Record):
             raise ValueError(f"can have only these options, each with a value: {', '.join(_OPTIONS)}")
         if not options.get("endpoint", "http://").startswith(("http://", "https://")):
             raise ValueError("must have an endpoint that starts with https:// or http://")
-        if options.get("anonymous", "true") not in ("true", "false"):
-            raise ValueError("must have anonymous=true or anonymous=false")
+        for switch in _SWITCHES:
+            if options.get(switch, "true") not in ("true", "false"):
+                raise ValueError(f"must have {switch}=true or {switch}=false")
+        if options.get("anonymous") == options.get("requester_pays") == "true":
+            raise ValueError("cannot have both anonymous and requester_pays: a requester pays through its credentials")
         return cls(name, "/".join(parts), options)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import os
 import re
 import threading
@@ -20,6 +22,9 @@ T = TypeVar("T")
 _CONNECT_SECONDS, _READ_SECONDS, _ATTEMPTS = 5, 20, 5
 _TRANSFERS = 3  # botocore does not try again once a body has begun
 _PROBE = f"{ROOT}/.{'0' * 16}.tmp"
+_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # how AWS ends the name of one, and of an access point to one
+_WRONG_MD5, _WRONG_CRC32 = {"ContentMD5": "A" * 22 + "=="}, {"ChecksumCRC32": "A" * 6 + "=="}
+_BAD_CHECKSUM = ("BadDigest", "InvalidDigest", "XAmzContentChecksumMismatch")
 _UNREACHABLE = {
     "SSLError": "its TLS certificate or handshake was not accepted (AWS_CA_BUNDLE names a private authority)",
     "ProxyConnectionError": "the proxy cannot be reached",
@@ -49,7 +54,10 @@ class S3Store:
         # A client does not survive a fork, and nor does a lock that another thread held.
         self._clients: dict[int, Any] = {}
         self._locks: dict[int, threading.Lock] = {}
-        self._conditional = True
+        self._pays = bucket.options.get("requester_pays") == "true"
+        self._is_directory = bucket.name.endswith(_DIRECTORY_BUCKET)
+        # Whether a write is conditional, and whether it has an MD5, until the server says that it lacks one of these.
+        self._conditional, self._with_md5 = True, not self._is_directory
         self._root_kept = not self._root
 
     def names(self, folder: str, most: int) -> list[str]:
@@ -101,7 +109,7 @@ class S3Store:
             # A prefix vanishes with its last object, and an emptied store would pass for a mistyped one.
             self._root_kept = True
             with suppress(StoreError):
-                self._asking("write to", lambda client: client.put_object(**self._at(""), Body=b""))
+                self._asking("write to", lambda client: self._put(client, "", b""))
 
     def touch(self, path: str) -> None:
         """An object's time changes only if it is copied onto itself, which the server does alone."""
@@ -115,14 +123,18 @@ class S3Store:
         def probe(client: Any) -> str | None:
             if self._anonymous:
                 return self._anonymous
-            try:
-                client.put_object(**self._at(_PROBE), Body=b"probe", ContentMD5="A" * 22 + "==")
-            except client.exceptions.ClientError as error:
-                if _code(error) in ("BadDigest", "InvalidDigest"):
-                    return None
-                if _status(error) != 403 or _code(error) != "AccessDenied":
-                    raise
-                return f"writing to {self.location} is denied (403 AccessDenied)"
+            for checksum in [_WRONG_MD5] * self._with_md5 + [_WRONG_CRC32, {}]:
+                try:
+                    client.put_object(**self._at(_PROBE), Body=b"probe", **checksum)
+                    break
+                except client.exceptions.ClientError as error:
+                    if _code(error) in _BAD_CHECKSUM:
+                        return None
+                    if _status(error) == 403 and _code(error) == "AccessDenied":
+                        return f"writing to {self.location} is denied (403 AccessDenied): {self._rights('write to')}"
+                    if not (checksum and _is_not_implemented(error)):
+                        raise
+                    self._with_md5 = False
             with suppress(client.exceptions.ClientError):  # this server ignores checksums
                 client.delete_object(**self._at(_PROBE))
             return None
@@ -150,24 +162,33 @@ class S3Store:
             options["ContinuationToken"] = token
 
     def _put(self, client: Any, path: str, data: bytes) -> bool:
-        """A server that ignores the condition does no harm, since a build's path holds the digest of its bytes."""
+        """Write an object, with a condition and an MD5 where the server supports them. Return False if it exists.
+
+        A bucket under Object Lock refuses a write with no checksum, and MD5 is the one that nearly all servers know.
+        A server that ignores the condition does no harm, since a build's path holds the digest of its bytes.
+        """
         known = "IfNoneMatch" in client.meta.service_model.operation_model("PutObject").input_shape.members
+        conditions = [{"IfNoneMatch": "*"}, {}] if known and self._conditional else [{}]
+        checksums = [{"ContentMD5": _md5(data)}, {}] if self._with_md5 else [{}]
+        # A 501 does not say which header it means, so each combination is tried.
+        ways = [{**checksum, **condition} for checksum in checksums for condition in conditions]
         conflicts = 0
         while True:
-            condition = {"IfNoneMatch": "*"} if known and self._conditional else {}
             try:
-                client.put_object(**self._at(path), Body=data, **condition)
-                return True
+                client.put_object(**self._at(path), Body=data, **ways[0])
             except client.exceptions.ClientError as error:
                 if _status(error) == 412:
                     return False
-                if condition and (_status(error) == 501 or _code(error) == "NotImplemented"):
-                    self._conditional = False
+                if len(ways) > 1 and _is_not_implemented(error):
+                    del ways[0]
                 elif _status(error) == 409 and conflicts < _ATTEMPTS:  # another write to this path is under way
                     conflicts += 1
                     time.sleep(0.1 * conflicts)
                 else:
                     raise
+            else:
+                self._conditional, self._with_md5 = "IfNoneMatch" in ways[0], "ContentMD5" in ways[0]
+                return True
 
     def _asking(self, verb: str, call: Callable[[Any], T]) -> T:
         try:
@@ -200,7 +221,10 @@ class S3Store:
             "response_checksum_validation": "when_required",
         }
         config = Config(**{name: value for name, value in wanted.items() if name in Config.OPTION_DEFAULTS})
-        return session.client("s3", endpoint_url=options.get("endpoint"), config=config)
+        client = session.client("s3", endpoint_url=options.get("endpoint"), config=config)
+        if self._pays:
+            client.meta.events.register("before-parameter-build.s3", _agree_to_pay)
+        return client
 
     def _explain(self, error: Exception, verb: str) -> tuple[type[StoreError], str]:
         """In our own words. Theirs can quote a URL with a password, a signed header, or a credential helper."""
@@ -221,22 +245,44 @@ class S3Store:
         if code == "NoSuchKey":
             return Gone, "a file has been removed"
         if status in (401, 403):
-            hint = self._anonymous or _DENIED.get(code, _RIGHTS[verb])
-            return StoreError, f"access is denied {said}: {hint}"
+            return StoreError, f"access is denied {said}: {self._anonymous or _DENIED.get(code) or self._rights(verb)}"
+        if _is_not_implemented(error):
+            return StoreError, f"the server does not support a request that opcache needs {said}"
         if status >= 500 or status == 429:
             return StoreDown, f"the server keeps failing {said}"
         return StoreError, f"the server refused the request {said}"
 
+    def _rights(self, verb: str) -> str:
+        """Return all that a 403 can mean, since S3 gives the same code for each."""
+        who, actions, on_the_key = _RIGHTS[verb]
+        if self._is_directory:
+            return f"{who} needs s3express:CreateSession, and with a KMS key kms:GenerateDataKey and kms:Decrypt"
+        pays = "" if self._pays else "; a requester-pays bucket needs the option requester_pays=true"
+        return f"{who} needs {actions}, and with a KMS key {on_the_key}{pays}"
+
 
 _RIGHTS = {
-    "read": "a reader needs s3:ListBucket and s3:GetObject",
-    "write to": "a writer needs s3:PutObject and s3:DeleteObject",
+    "read": ("a reader", "s3:ListBucket and s3:GetObject", "kms:Decrypt"),
+    "write to": ("a writer", "s3:PutObject and s3:DeleteObject", "kms:GenerateDataKey"),
 }
 _DENIED = {
     "InvalidAccessKeyId": "the server does not know the access key",
     "SignatureDoesNotMatch": "the secret key is wrong",
     "RequestTimeTooSkewed": "this machine's clock is off",
 }
+
+
+def _agree_to_pay(params: dict[str, Any], model: Any, **_: Any) -> None:
+    if "RequestPayer" in model.input_shape.members:
+        params["RequestPayer"] = "requester"
+
+
+def _md5(data: bytes) -> str:
+    return base64.b64encode(hashlib.md5(data, usedforsecurity=False).digest()).decode()
+
+
+def _is_not_implemented(error: Exception) -> bool:
+    return _status(error) == 501 or _code(error) == "NotImplemented"
 
 
 def _status(error: Exception) -> int | None:
