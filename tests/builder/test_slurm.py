@@ -1,6 +1,7 @@
 """`warm --slurm`, on a real Slurm."""
 
 import shlex
+import shutil
 import signal
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from harness import eventually, module
 
 from opcache.builder.slurm import partition
+from opcache.builder.slurm.kinds import Node, kinds_of
 from opcache.builder.slurm.options import Options
 from opcache.cli.parser import parse
 from opcache.host import cpu
@@ -66,6 +68,50 @@ def test_a_constraint_narrows_the_targets_and_a_gpu_is_asked_for_where_there_is_
     """)
     assert site.call(*slurm.inside, "python", "job.py", env=site.with_gpus("9.0")).result == ["9.0"]
     assert "gres:gpu:h100:1" in site.call(*slurm.inside, "squeue", "--states=all", "-ho", "%b").out
+
+
+def test_like_nodes_get_one_visit(warm):
+    assert "like1, like2, like3: x86-64" in warm("--dry-run", "--slurm", "-p", "alike").err
+
+
+def test_a_kind_that_stays_busy_is_named_and_stops_the_warm_only_if_it_is_the_only_one(site, slurm, warm):
+    occupy = ("sbatch", "--parsable", "-w", "new", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 600")
+    job = site.call(*slurm.inside, *occupy).out.strip()
+    try:
+        eventually(lambda: f"{job} RUNNING" in queued(site, slurm))
+        ran = warm("--slurm", env={"OPCACHE_QUEUE_TIMEOUT": "6"})
+        alone = warm("--slurm", "-w", "new", env={"OPCACHE_QUEUE_TIMEOUT": "1"}, status=1)
+    finally:
+        site.call(*slurm.inside, "scancel", job)
+    assert [(one["cpu"], one["status"]) for one in ran.json["requests"][0]["targets"]] == [("x86-64-v2", "built")]
+    assert "warning: cannot learn the hardware of new: " in ran.err
+    assert "cannot learn the hardware of new: " in alone.err
+    eventually(lambda: not queued(site, slurm))
+
+
+@pytest.fixture
+def minimum_of_gpus(site):
+    """Give the jobs that the partition `holding` keeps waiting the reason that a QOS would."""
+    squeue = f'#!/bin/bash\nset -o pipefail\n{shutil.which("squeue")} "$@" | sed -E "s/JobHeld\\w+/QOSMinGRES/"\n'
+    site.before_on("PATH", site.write("qos/squeue", squeue, executable=True).parent)
+
+
+@pytest.mark.usefixtures("minimum_of_gpus")
+@pytest.mark.parametrize("name", ["refusing", "holding"])
+def test_visits_and_builds_ask_for_a_gpu_where_no_job_runs_without_one(site, slurm, warm, name):
+    site.write("job.toml", EXTENSION.format("ext") + INLINE)
+    ran = warm("--slurm", "-p", name)
+    assert ran.statuses == {"ext": "built", "inline": "built"}
+    assert ran.err.count("so each task asks for one") == 1
+    assert "PENDING" not in queued(site, slurm)
+
+
+@pytest.mark.usefixtures("minimum_of_gpus")
+@pytest.mark.parametrize("name", ["refusing", "holding"])
+@pytest.mark.parametrize("words", ["--gres=none", "--nodelist=old"])
+def test_a_minimum_of_gpus_that_cannot_be_met_is_said_and_not_waited_for(site, slurm, warm, name, words):
+    assert "QOSMinGRES" in warm("--cpu", "x86-64", "--slurm", "-p", name, words, status=1).err
+    assert "PENDING" not in queued(site, slurm)
 
 
 def test_options_outrank_sbatchs_variables_and_a_nodelist_means_any_of_its_nodes(site, warm):
@@ -186,3 +232,37 @@ def test_an_option_that_would_break_the_array_or_the_script_is_refused(words):
 )
 def test_a_nodes_gpus_are_read_from_its_generic_resources(gres, gpus):
     assert partition._gpus(gres) == gpus
+
+
+@pytest.mark.parametrize(
+    ("words", "decided"),
+    [("--gres=gpu:a100:2", True), ("-G1", True), ("--gpus-per-node=1", True), ("--gres-flags=enforce-binding", False)],
+)
+def test_the_users_own_choice_of_gpus_is_recognised(words, decided):
+    assert Options([words]).decide_gpus == decided
+
+
+def test_a_gpu_is_added_to_the_users_other_resources():
+    options = Options(["--gres=lscratch:10"])
+    assert (options.decide_gpus, options.one_gpu("gpu:a100")) == (False, "--gres=lscratch:10,gpu:a100:1")
+
+
+def test_sixteen_like_nodes_are_one_kind():
+    features = "icelake,rack{0},ib-sw{0},r{0}u1{0},Pod_{0},n{1}"
+    nodes = [Node(f"n{n}", 64, 515_000 + 7 * n, ("gpu",), features.format(n % 4, n), True) for n in range(16)]
+    assert kinds_of(nodes) == [sorted(nodes)]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"cpus": 48},
+        {"megabytes": 768_000},
+        {"gpus": ("gpu:h100",)},
+        *({"features": f"rack1,{name}"} for name in "a100 rome zen4 rtx3090 r650 CPU_GEN:SKX e5-2680v4 2019".split()),
+    ],
+    ids=str,
+)
+def test_whatever_may_mean_another_processor_is_another_kind(change):
+    node = Node("a", 64, 515_000, ("gpu",), "rack1", True)
+    assert len(kinds_of([node, node._replace(name="b", **change)])) == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -74,15 +75,26 @@ class Options:
         variables = tuple(f"SBATCH_{start[2:].upper().replace('-', '_')}" for start in starts)
         return any(name.startswith(starts) for name in self._values) or any(v.startswith(variables) for v in os.environ)
 
+    @property
+    def decide_gpus(self) -> bool:
+        """Return True if the user has said how many GPUs a job gets. A `--gres` may name only other resources."""
+        resources = f"{self.value('--gres') or ''},{self.value('--tres-per-task') or ''}"
+        return self.has("--gpus") or bool(re.search(r"(^|[,/:])(gpu|none)\b", resources, re.IGNORECASE))
+
+    def one_gpu(self, gpu: str = "gpu") -> str:
+        """Return the option that adds one such GPU to the user's own generic resources."""
+        return "--gres=" + ",".join(filter(None, [self.value("--gres"), f"{gpu}:1"]))
+
     def directives(self, more: Sequence[str]) -> list[str]:
         """Of two for one option, the later counts."""
         lines = [line for name, line in self._lines if name not in _NODES]
         return [f"#SBATCH {shlex.join(line)}" for line in (*lines, *([word] for word in more))]
 
     @contextmanager
-    def outranking_variables(self) -> Iterator[None]:
+    def outranking_variables(self, more: Sequence[str]) -> Iterator[None]:
         """To sbatch, an SBATCH_ variable outranks a script's line. These options were given on a command line."""
-        names = {*map(_variable, self._values), *(_variable(f"--{name}") for name in _OURS)}
+        given = [*self._values, *(word.partition("=")[0] for word in more), *(f"--{name}" for name in _OURS)]
+        names = set(map(_variable, given))
         hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
         try:
             yield

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from functools import cached_property
-from typing import NamedTuple
 
-from opcache.builder.slurm.queue import Queue, Refusal, ask
+from opcache.builder.slurm.kinds import Node, kinds_of
+from opcache.builder.slurm.queue import Queue, Refusal, Task, ask
 from opcache.host import cpu
 from opcache.host.capacity import MEMORY_PER_JOB
 from opcache.model.errors import BuildError, UsageError
@@ -17,17 +17,11 @@ _MOST_CPUS = 4  # an op has few files
 _USABLE = ("alloc", "comp", "idle", "mix", "plnd", "resv")
 
 
-class _Kind(NamedTuple):
-    cpus: int
-    megabytes: int
-    gpus: tuple[str, ...]  # as in `gpu:a100`
-    features: str
-
-
 class Partition:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._visited: dict[bool, list[Target]] = {}
+        self._silent: set[str] = set()  # the nodes whose visit failed, and on which a build might too
 
     def targets(self, with_gpus: bool) -> list[Target]:
         """Without `with_gpus`, no GPU is asked for, and so none is waited for."""
@@ -38,19 +32,19 @@ class Partition:
     def resources(self) -> list[str]:
         """Options for a building task that every node can meet, where the user has given none."""
         options, each = self._queue.options, MEMORY_PER_JOB // 2**20
-        memory = min(kind.megabytes for kind in self._kinds)
+        nodes = {node.name: node for kind in self._kinds for node in kind if node.name not in self._silent}
+        memory = min(node.megabytes for node in nodes.values())
         counted = memory >= each  # a site that does not count memory says that a node has 1 MB
         asked = options.value("--cpus-per-task") or ""
-        cpus = min(_MOST_CPUS, *(kind.cpus for kind in self._kinds), memory // each if counted else _MOST_CPUS)
+        cpus = min(_MOST_CPUS, *(node.cpus for node in nodes.values()), memory // each if counted else _MOST_CPUS)
         chosen = [] if options.has("--cpus-per") else [f"--cpus-per-task={cpus}"]
-        others = [name for name in self._nodes if not any(name in names for names in self._kinds.values())]
+        others = [name for name in self._nodes if name not in nodes]
         chosen += [f"--exclude={','.join(others)}"] if others else []
         wanted = each * (int(asked) if asked.isdecimal() else cpus)
         return chosen + ([f"--mem={min(wanted, memory)}M"] if counted and not options.has("--mem") else [])
 
     @cached_property
-    def _nodes(self) -> dict[str, tuple[_Kind, bool]]:
-        """Each one's kind, and whether it takes jobs."""
+    def _nodes(self) -> dict[str, Node]:
         rows = _sinfo("%P|%N|%c|%m|%G|%t|%f")
         partitions = {row[0].rstrip("*"): row[0].endswith("*") for row in rows}
         named = self._queue.options.value("--partition")
@@ -61,52 +55,68 @@ class Partition:
         if not chosen:
             raise UsageError(f"name a partition, as in `--slurm -p NAME`. There are: {some_of(list(partitions), 40)}.")
         return {
-            node: (_Kind(_number(cpus), _number(memory), _gpus(gres), features), state.startswith(_USABLE))
+            node: Node(node, _number(cpus), _number(memory), _gpus(gres), features, state.startswith(_USABLE))
             for partition, node, cpus, memory, gres, state, features in rows
             if partition.rstrip("*") in chosen
         }
 
     @cached_property
-    def _kinds(self) -> dict[_Kind, list[str]]:
+    def _kinds(self) -> list[list[Node]]:
         only, excluded = (self._queue.options.value(name) for name in ("--nodelist", "--exclude"))
         names = {row[0] for row in _sinfo("%N", "--nodes", only)} if only else set(self._nodes)
         names -= {row[0] for row in _sinfo("%N", "--nodes", excluded)} if excluded else set()
-        kinds: dict[_Kind, list[str]] = {}
-        for name in filter(names.__contains__, self._nodes):
-            kinds.setdefault(self._nodes[name][0], []).append(name)
+        kinds = kinds_of(node for name, node in self._nodes.items() if name in names)
         if not kinds:
             raise UsageError("--nodelist and --exclude leave none of the partition's nodes")
         return kinds
 
     def _visit(self, with_gpus: bool) -> list[Target]:
-        queue, refusals, visits = self._queue, [], {}
-        for kind, names in self._kinds.items():
-            if not any(self._nodes[name][1] for name in names):
-                queue.say(f"warning: nothing is built for {some_of(names)}, which Slurm has out of service")
-                continue
-            others = ",".join(name for name in self._nodes if name not in names)
-            ask_for_gpus = with_gpus and not queue.options.has("--gres", "--gpus")
-            for gres in [[f"--gres={gpu}:1"] for gpu in kind.gpus if ask_for_gpus] or [[]]:
-                try:
-                    visits[queue.submit(look, [with_gpus], [*gres, *[f"--exclude={others}"] * bool(others)])[0]] = names
-                except Refusal as refusal:
-                    if "node configuration is not available" not in str(refusal):
-                        raise
-                    refusals.append(refusal)  # --constraint or --gres rules this kind out
-        if not visits:
-            raise refusals[0] if refusals else BuildError("none of the partition's nodes is in service")
+        """Return the targets of the kinds that answer. The others get a warning, unless none answers."""
+        queue = self._queue
+        visits, failures = self._submit_visits(with_gpus)
         queue.say(f"asking {count(len(visits), 'kind')} of node for their hardware; --gpu and --cpu skip this")
-        targets = []
+        targets, answered = set(), set()
         for task, value, error in queue.outcomes():
             if error:
                 log = f"\nThe whole log is in {task.log}" if task.log.exists() else ""
-                raise BuildError(f"cannot learn the hardware of {some_of(visits[task])}: {error}{log}")
+                failures.append((visits[task], f"{error}{log}"))
+                continue
             machine, target = value
             if machine != cpu.machine():
                 raise UsageError(f"{some_of(visits[task])}: {machine}, and this Python is for {cpu.machine()}")
             queue.say(f"{some_of(visits[task])}: {target.label()}")
-            targets.append(target)
-        return sorted(set(targets), key=Target.label)
+            targets.add(target)
+            answered.update(visits[task])
+        problems = [f"cannot learn the hardware of {some_of(names)}: {reason}" for names, reason in failures]
+        if not targets:
+            raise BuildError("\n".join(problems))
+        for problem in problems:
+            queue.say(f"warning: {problem}\nJobs on those nodes may miss. --gpu and --cpu can name their hardware.")
+        self._silent = {name for names, _ in failures for name in names} - answered
+        return sorted(targets, key=Target.label)
+
+    def _submit_visits(self, with_gpus: bool) -> tuple[dict[Task, list[str]], list[tuple[list[str], str]]]:
+        """Return the nodes that each visit stands for, and the nodes that Slurm refused a visit to, with its reason."""
+        queue, refusals, visits = self._queue, [], {}
+        for kind in self._kinds:
+            names = [node.name for node in kind]
+            if not any(node.in_service for node in kind):
+                queue.say(f"warning: nothing is built for {some_of(names)}, which Slurm has out of service")
+                continue
+            others = ",".join(sorted(self._nodes.keys() - names))
+            ask_for_gpus = with_gpus and not queue.options.decide_gpus
+            for gres in [[queue.options.one_gpu(gpu)] for gpu in kind[0].gpus if ask_for_gpus] or [[]]:
+                try:
+                    visits[queue.submit(look, [with_gpus], [*gres, *[f"--exclude={others}"] * bool(others)])[0]] = names
+                except Refusal as refusal:
+                    refusals.append((names, refusal))
+        # This refusal means that --constraint or --gres rules the kind out.
+        unexpected = [(names, one) for names, one in refusals if "node configuration is not available" not in str(one)]
+        if not visits:
+            if refusals:
+                raise (unexpected or refusals)[0][1]
+            raise BuildError("none of the partition's nodes is in service")
+        return visits, [(names, str(refusal)) for names, refusal in unexpected]
 
 
 def look(with_gpus: bool) -> tuple[str, Target]:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,17 +28,32 @@ _SECONDS_TO_ANSWER = 120
 _SECONDS_TO_APPEAR = 10  # for a result that another node has written
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT".split()
 # Slurm keeps a job waiting for these reasons until an administrator changes the limit.
-_HOPELESS = ("PartitionTimeLimit", "PartitionNodeLimit", "PartitionConfig", "DependencyNeverSatisfied", "Invalid")
+_HOPELESS = re.compile(
+    r"^(Partition(TimeLimit|NodeLimit|Config)|DependencyNeverSatisfied|Invalid|QOSMin|(QOS|Account)NotAllowed)"
+    r"|PerJob|PerNode"
+)
+# Why Slurm keeps a job waiting if its QOS has a minimum of GPUs. With the flag DenyOnLimit, sbatch says it instead.
+_TOO_FEW_GPUS = "QOSMinGRES"
 
 
 class Refusal(BuildError):
     """sbatch did not take a job."""
 
 
-class Task(NamedTuple):
-    id: str
-    log: Path
-    result: Path
+class _Array(NamedTuple):
+    function: Callable[[Any], Any]
+    options: tuple[str, ...]
+
+
+@dataclass(eq=False)
+class Task:
+    """One call. If it is submitted again, it gets another id and other files."""
+
+    array: _Array
+    argument: Any
+    id: str = ""
+    log: Path = Path()
+    result: Path = Path()
 
 
 class Outcome(NamedTuple):
@@ -57,6 +74,7 @@ class Queue:
         self._settings = settings
         self._active: dict[str, Task] = {}
         self.has_failures = False
+        self._has_added_gpu = False
 
     @staticmethod
     def require_slurm() -> None:
@@ -69,22 +87,21 @@ class Queue:
             raise UsageError("--slurm needs submitit; `pip install 'opcache[slurm]'` adds it") from None
 
     def submit(self, function: Callable[[Any], Any], arguments: Sequence[Any], more: Sequence[str]) -> list[Task]:
-        """As one job array. `more` are further options."""
-        import submitit
-
-        executor = submitit.SlurmExecutor(self.folder, max_num_timeout=0)
-        # The time limit is the partition's default, and not submitit's five minutes.
-        defaults = {"time": None, "wckey": None, "use_srun": False, "signal_delay_s": 0, "stderr_to_stdout": True}
-        executor.update_parameters(job_name="opcache", setup=self.options.directives(more), **defaults)
+        """Submit the calls as one job array, with a GPU for each if Slurm insists. `more` are further options."""
+        array = _Array(function, tuple(more))
+        tasks = [Task(array, argument) for argument in arguments]
         try:
-            with self.options.outranking_variables():
-                jobs = within(_SECONDS_TO_ANSWER, lambda: executor.map_array(function, arguments))
-        except TimeoutError as error:
-            raise BuildError(f"sbatch gave {error}") from None
-        except submitit.core.utils.FailedJobError as error:
-            raise Refusal(f"Slurm refused the job: {str(error).strip()}") from None
-        tasks = [Task(job.job_id, job.paths.stdout, job.paths.result_pickle) for job in jobs]
-        self._active.update({task.id: task for task in tasks})
+            self._sbatch(tasks, array)
+        except Refusal as refusal:
+            # A site's own submit filter says this in its own words.
+            if not (self._may_add_gpu(array) and re.search("gres|gpu", str(refusal), re.IGNORECASE)):
+                raise
+            try:
+                self._sbatch_with_gpu(tasks)
+            except Refusal as second:
+                if str(second) == str(refusal):
+                    raise
+                raise Refusal(f"{refusal}\nWith one GPU, {second}") from None
         return tasks
 
     def outcomes(self, started: Callable[[Task], None] = lambda _: None) -> Iterator[Outcome]:
@@ -99,6 +116,7 @@ class Queue:
             if latest is not None:
                 changed = now if _phases(latest) != _phases(states) else changed
                 states = latest
+            yield from self._resubmit_with_gpus(states)
             running = any(state == "RUNNING" for state, _ in states.values())
             patience = self._settings.queue_timeout + running * self._settings.build_timeout
             self._refresh_folder()
@@ -115,8 +133,8 @@ class Queue:
                     yield self._finish(task, *_read(task))
                 elif now - ended.get(task.id, now) > _SECONDS_TO_APPEAR:
                     yield self._finish(task, None, f"ended with no result{f' ({state})' if state else ''}")
-                elif state == "PENDING" and (reason.startswith(_HOPELESS) or "PerJob" in reason):
-                    yield self._finish(task, None, f"can never start ({reason})", ran=False)
+                elif state == "PENDING" and _HOPELESS.search(reason):
+                    yield self._finish(task, None, f"can never start ({reason}){_advice(reason)}", ran=False)
                 elif now - changed > patience:
                     last = f"{state}: {reason}" if latest is not None else "squeue does not answer"
                     error = f"was cancelled after {patience} s with no progress ({last})"
@@ -133,6 +151,49 @@ class Queue:
         if self._active:
             ask("scancel", *self._jobs())
             self._active.clear()
+
+    def _sbatch(self, tasks: Sequence[Task], array: _Array) -> None:
+        import submitit
+
+        executor = submitit.SlurmExecutor(self.folder, max_num_timeout=0)
+        # The time limit is the partition's default, and not submitit's five minutes.
+        defaults = {"time": None, "wckey": None, "use_srun": False, "signal_delay_s": 0, "stderr_to_stdout": True}
+        executor.update_parameters(job_name="opcache", setup=self.options.directives(array.options), **defaults)
+        arguments = [task.argument for task in tasks]
+        try:
+            with self.options.outranking_variables(array.options):
+                jobs = within(_SECONDS_TO_ANSWER, lambda: executor.map_array(array.function, arguments))
+        except TimeoutError as error:
+            raise BuildError(f"sbatch gave {error}") from None
+        except submitit.core.utils.FailedJobError as error:
+            raise Refusal(f"Slurm refused the job: {str(error).strip()}{_advice(str(error))}") from None
+        for task, job in zip(tasks, jobs):
+            self._active.pop(task.id, None)
+            task.array, task.id, task.log, task.result = array, job.job_id, job.paths.stdout, job.paths.result_pickle
+            self._active[task.id] = task
+
+    def _may_add_gpu(self, array: _Array) -> bool:
+        return not self.options.decide_gpus and not any(word.startswith("--gres") for word in array.options)
+
+    def _sbatch_with_gpu(self, tasks: Sequence[Task]) -> None:
+        function, options = tasks[0].array
+        self._sbatch(tasks, _Array(function, (*options, self.options.one_gpu())))
+        if not self._has_added_gpu:
+            self._has_added_gpu = True
+            self.say("Slurm runs no job without a GPU here, so each task asks for one")
+
+    def _resubmit_with_gpus(self, states: dict[str, tuple[str, str]]) -> Iterator[Outcome]:
+        """Replace the tasks that wait only because they ask for no GPU. Yield those that Slurm then refuses."""
+        waiting = [task for task in self._active.values() if states.get(task.id, ("", ""))[0] == "PENDING"]
+        arrays = {task.array for task in waiting if states[task.id][1] == _TOO_FEW_GPUS}
+        for array in filter(self._may_add_gpu, arrays):
+            tasks = [task for task in waiting if task.array == array]
+            ask("scancel", *(task.id for task in tasks))
+            try:
+                self._sbatch_with_gpu(tasks)
+            except Refusal as refusal:
+                error = f"can never start ({_TOO_FEW_GPUS}). With one GPU, {refusal}"
+                yield from (self._finish(task, None, error, ran=False) for task in tasks)
 
     def _finish(self, task: Task, value: Any, error: str | None, ran: bool = True) -> Outcome:
         del self._active[task.id]
@@ -167,6 +228,10 @@ class Queue:
         with suppress(OSError):
             Path(self.folder, "refresh").touch()
             Path(self.folder, "refresh").unlink()
+
+
+def _advice(reason: str) -> str:
+    return ". Ask for as many GPUs as the QOS requires, as in --gres=gpu:4" if _TOO_FEW_GPUS in reason else ""
 
 
 def _phases(states: dict[str, tuple[str, str]]) -> dict[str, str]:
