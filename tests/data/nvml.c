@@ -1,4 +1,5 @@
-/* Stands in for NVIDIA's management library. It reports the GPUs in STAND_IN_GPUS, such as "8.0 9.0". */
+/* Stands in for NVIDIA's management library. It reports the GPUs in STAND_IN_GPUS, such as "8.0 9.0".
+   A GPU of "0.N" answers with the error N. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -15,7 +16,9 @@ int nvmlInit(void) { return nvmlInit_v2(); }
 int nvmlInitWithFlags(unsigned flags) { return nvmlInit_v2(); }
 int nvmlShutdown(void) { return 0; }
 int nvmlDeviceGetCount_v2(unsigned* count) { return *count = total, 0; }
-int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t* device) { return *device = index + 1, 0; }
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, intptr_t* device) {
+    return *device = index + 1, majors[index] ? 0 : minors[index];
+}
 int nvmlDeviceGetCudaComputeCapability(intptr_t device, int* major, int* minor) {
     return *major = majors[device - 1], *minor = minors[device - 1], 0;
 }

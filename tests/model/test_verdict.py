@@ -2,7 +2,7 @@ import pytest
 from samples import Node, archive, request
 
 from opcache.model.target import Target
-from opcache.model.verdict import best_first, judge
+from opcache.model.verdict import best_first, judge, judge_name
 
 
 def verdict(node, wanted=None, **build):
@@ -21,6 +21,12 @@ def verdict(node, wanted=None, **build):
         ("10.0a", False, ["10.0"], True),
         ("10.0a", False, ["10.3"], False),
         ("12.0", False, ["10.0"], False),
+        ("8.0", False, ["8.7"], False),
+        ("8.6", False, ["8.7"], False),
+        ("8.7", False, ["8.7"], True),
+        ("8.7", False, ["8.9"], False),
+        ("10.0", False, ["10.1"], False),
+        ("10.0", False, ["10.3"], True),
         ("8.0", False, ["8.0", "8.6"], True),
         ("8.0", False, ["8.0", "9.0"], False),
         ("8.0+9.0", False, ["8.6", "9.0"], True),
@@ -34,6 +40,37 @@ def verdict(node, wanted=None, **build):
 )
 def test_a_build_must_fit_every_gpu_that_the_job_could_use(built, exact, present, fits):
     assert verdict(Node(present), gpu=built, exact=exact).accepted is fits
+
+
+@pytest.mark.parametrize(("torch", "fits"), [("2.14.1+cu130", False), ("2.14.1+cu132", True), ("2.14.1", False)])
+def test_a_jetson_runs_an_earlier_gpus_code_from_cuda_13_2_on(torch, fits):
+    of = request(torch=torch)
+    assert verdict(Node(["8.7"]), of, of=of, gpu="8.0").accepted is fits
+
+
+@pytest.mark.parametrize(
+    ("listed", "present", "built", "ptx", "fits"),
+    [
+        ("", "8.6", "8.0", ["8.0"], False),
+        ("8.0", "8.6", "8.0", [], True),
+        ("8.0", "8.6", "8.6", ["8.6"], False),
+        ("8.0", "8.6", "8.6", None, True),  # by a release that noted no PTX
+        ("8.0 8.6", "8.9", "8.0", [], False),
+        ("8.0 8.6", "8.9", "8.6", [], True),
+        ("7.5+PTX 8.0+PTX", "9.0", "8.0", ["8.0"], True),
+        ("8.0+PTX", "9.0", "8.0", [], False),
+        ("8.0+PTX", "9.0", "8.0", None, False),
+        ("8.0", "9.0", "9.0", ["9.0"], True),  # nothing in the list runs there
+        ("", "12.1", "12.1", ["12.0"], True),
+        ("12.1", "12.1", "12.1", ["12.0"], False),
+    ],
+)
+def test_an_extension_has_the_code_that_the_jobs_list_of_gpus_would_run(listed, present, built, ptx, fits):
+    of, node = request(kind="torch-extension")._replace(gpu_list=listed.split()), Node([present])
+    made = archive(of, gpu=built, exact=True)
+    manifest = made.manifest._replace(needs=made.manifest.needs._replace(ptx=ptx))
+    assert judge_name(made.build, node).accepted
+    assert judge(made.build, manifest, of, node).accepted is fits
 
 
 def test_gpus_are_not_asked_about_for_a_cpu_op():
@@ -68,7 +105,7 @@ def test_a_rejection_says_what_differs(build, reason):
     assert verdict(Node(["9.0"], libraries={"libc.so.6": ["GLIBC_2.17"]}), **build).reason == reason
 
 
-@pytest.mark.parametrize("cpu", [None, "x86-64", "x86-64-v4", "armv8.2a", "power9le", "neoverse_v1"])
+@pytest.mark.parametrize("cpu", [None, "x86-64", "x86-64-v4+aes+amx-tile", "armv8.2a+sm4", "power9le", "neoverse_v1"])
 @pytest.mark.parametrize("gpu", [None, "8.0", "9.0a", "10.0+12.0a", "gfx90a", "gfx1100+gfx942"])
 def test_a_target_is_read_back_from_its_label(cpu, gpu):
     assert Target.of_label(Target(cpu, gpu).label()) == Target(cpu, gpu)

@@ -36,6 +36,8 @@ def test_with_no_gpu_in_sight_torchs_variable_is_used_or_else_warm_asks(monkeypa
     assert gpus([], CUDA, this_node=False) == ["8.0", "9.0"]
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Ampere;Hopper+PTX")
     assert gpus([], CUDA, this_node=False) == ["8.0", "8.6", "9.0"]
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "Blackwell Ampere+Tegra")
+    assert gpus([], CUDA, this_node=False) == ["10.0", "10.3", "12.0", "12.1", "8.7"]
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST")
     with pytest.raises(UsageError, match="Name it with --gpu"):
         gpus([], CUDA, this_node=False)
@@ -46,3 +48,22 @@ def test_cpu_levels_are_named_and_never_native():
     assert cpu_levels(["x86_64_v2,X86-64-V4"], this_node=False) == ["x86-64-v2", "x86-64-v4"]
     with pytest.raises(UsageError, match="this very CPU alone"):
         cpu_levels(["native"], this_node=False)
+
+
+def test_features_follow_a_level_in_the_compilers_spelling_or_the_kernels():
+    named = ["x86-64-v4+AVX512_VNNI+noamx_tile+aes", "x86-64-v3+nosha_ni"]
+    assert cpu_levels(named, this_node=False) == ["x86-64-v4+aes+noamx-tile+avx512vnni", "x86-64-v3+nosha"]
+
+
+@pytest.mark.parametrize(
+    ("named", "error"),
+    [
+        ("x86-64-v4+avx512vni", "Did you mean avx512vnni"),
+        ("x86-64-v4+", "is no CPU feature"),
+        ("x86-64-v3+amx-int8", "It needs x86-64-v4"),
+        ("x86-64-v3+vaes+noaes", "cannot do without aes"),
+    ],
+)
+def test_a_feature_that_no_such_cpu_has_is_refused(named, error):
+    with pytest.raises(UsageError, match=error):
+        cpu_levels([named], this_node=False)

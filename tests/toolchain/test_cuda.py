@@ -177,3 +177,45 @@ def test_a_toolkit_of_another_major_version_is_passed_over_unless_it_is_insisted
     ran = site.opcache("warm", "fused_adam", "--gpu", "9.0", env={"CUDA_HOME": f":{site.folder}/cuda11"})
     assert f"passed over {evidence}" in ran.err
     assert ": unsupported-gpu-arch: " in site.opcache("warm", "fused_adam", "--gpu", "19.0", status=1).err
+
+
+def codes(site):
+    """Return what nvcc was told to make, by the GPU of each build."""
+    commands = {m["needs"]["gpu"]: m["provenance"]["commands"][0] for m in site.manifests("ext")}
+    return {gpu: sorted(re.findall(r"code=(\w+)", command)) for gpu, command in commands.items()}
+
+
+def test_an_extension_is_compiled_for_the_gpus_that_torch_would_compile_it_for(site):
+    site.write("src/ext.cu", module(7, KERNEL))
+    site.loader_script(sources=["src/ext.cu"])
+    flags = site.call("python", "-c", "import torch; print(torch._C._cuda_getArchFlags())").out
+    newest = max(map(int, re.findall(r"sm_(\d+)", flags)))
+    site.record("--gpu", "19.1")  # which no nvcc knows
+    assert codes(site) == {"19.1": [f"compute_{newest}", f"sm_{newest}"]}
+
+    listed = {**site.with_gpus("9.0"), "TORCH_CUDA_ARCH_LIST": "7.5;8.0+PTX"}
+    site.fill(site.miss(env=listed))
+    assert codes(site)["8.0"] == ["compute_80", "sm_80"]
+    site.new_node()
+    assert site.run(env=listed).result == 7
+    assert "built for sm_80; this node has sm_90" in site.miss(env=site.with_gpus("9.0")).err
+
+
+@pytest.mark.matrix
+def test_a_cpp_extension_finds_cudas_headers_and_libraries_in_the_wheels(site):
+    site.env["PATH"] = site.env["PATH"].partition(":")[2]  # no nvcc
+    version = "[] { int v = 0; cublasGetProperty(MAJOR_VERSION, &v); return v; }()"
+    sources = {
+        "blas": module(version, "#include <cuda_runtime.h>\n#include <cublas_v2.h>"),
+        "optional": "#if __has_include(<cublas_v2.h>)\n#error stock would not find it\n#endif",
+        "apart": "#include <nccl.h>",
+    }
+    tables = [f'[[extension]]\nname="{name}"\nsources=["${{here}}/{name}.cpp"]\n' for name in sources]
+    for name, text in sources.items():
+        site.write(f"{name}.cpp", text)
+    recipe = site.write("r.toml", "format=1\n" + tables[0] + 'extra_ldflags=["-lcublas"]\n' + "".join(tables[1:]))
+    ran = site.opcache("warm", "--recipe", recipe, "--json", *V3, status=1)
+    assert ran.statuses == {"blas": "built", "optional": "built", "apart": "failed"}
+    assert "nvidia/nccl/include/nccl.h, which opcache's scan did not find" in ran.err
+    site.loader_script("blas", sources=["blas.cpp"], extra_ldflags=["-lcublas"])
+    assert site.run().result == installed_torch(None).cuda_major

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any, NamedTuple, Protocol
@@ -98,6 +98,12 @@ class Commands(NamedTuple):
     variables: dict[str, str]  # that the compilers read, and that are in the key
     per_gpu: bool  # whether the result depends on the GPU
     exact_gpu: bool  # whether it fits no later minor version
+    ptx: list[str] | None = None  # the GPUs for which it holds PTX, if a job's list of GPUs bears on it
+    tested: Sequence[str] = ()  # the CPU features by which upstream chose its flags
+
+    def texts(self) -> list[str]:
+        """Return all that may hold a flag."""
+        return [*(step.command for step in self.compiles), self.link, *self.variables.values()]
 
     @classmethod
     def from_json(cls, raw: list[Any]) -> Commands:

@@ -34,10 +34,7 @@ def audit(job: Job) -> None:
             raise _changed(path)
     keyed = {os.path.realpath(path) for path in job.request.paths.values()}
     others = tuple(f"{folder}/" for folder in (*job.toolchain.own_folders, os.path.realpath(job.folder)))
-    # Plain assembly is not preprocessed, so the compiler writes no list for it.
-    outputs = [output for command, output in job.compiles if not re.search(r"\.s'? -o ", command)]
-    named = {name for output in outputs for name in _read_for(Path(job.folder, output + ".d"))}
-    named |= _linked(job)
+    named = files_read(job) | _linked(job)
     # A toolchain's header may be a link into a package store, and so count by either of its names.
     paths = {
         os.path.realpath(os.path.join(job.folder, name))
@@ -49,8 +46,17 @@ def audit(job: Job) -> None:
     if unkeyed:
         raise Uncacheable(
             f"not published: the compiler read {some_of(unkeyed)}, which opcache's scan did not find, so a change "
-            "there would go unseen. Include a header by a literal name, and name an object in extra_ldflags."
+            "there would go unseen. Include a header by a literal name, name its folder in extra_include_paths, and "
+            "name an object in extra_ldflags."
         )
+
+
+def files_read(job: Job, strict: bool = True) -> set[str]:
+    """Return the names in the compilers' lists of what they read. Unless `strict`, a list may be missing."""
+    # Plain assembly is not preprocessed, so the compiler writes no list for it.
+    outputs = [output for command, output in job.compiles if not re.search(r"\.s'? -o ", command)]
+    lists = (Path(job.folder, output + ".d") for output in outputs)
+    return {name for path in lists if strict or path.exists() for name in _read_for(path)}
 
 
 def _linked(job: Job) -> set[str]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from opcache.builder.report import Result
 from opcache.model.request import Request
-from opcache.model.target import Target
+from opcache.model.target import Target, level_of
 from opcache.toolchain.parts import Toolchain
 
 
@@ -26,10 +27,15 @@ class Job:
     outputs: list[tuple[str, str]] = field(default_factory=list)  # each command that has run, and what it printed
     failed_output: str | None = None
     seconds: float = 0
+    cpu_features: dict[str, bool] = field(default_factory=dict)
+    ptx: list[str] | None = None
+    # Called when it has linked, or failed with an error. Returns True if it has rewritten the commands.
+    revise: Callable[[Job, str | None], bool] | None = None
 
     @property
     def label(self) -> str:
-        return label_of(self.request, self.target)
+        """Its features are left out, since they may change while it is built."""
+        return label_of(self.request, self.target._replace(cpu=self.target.cpu and level_of(self.target.cpu)))
 
     def transcript(self) -> str:
         return "".join(f"$ {command}\n{output}\n" for command, output in self.outputs)

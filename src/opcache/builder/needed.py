@@ -9,12 +9,13 @@ from typing import NamedTuple
 from opcache.adapters.torch.installed import torch_if_any
 from opcache.builder.bundling import by_gpu
 from opcache.builder.job import label_of
-from opcache.host.node import NamedNode, ThisNode
+from opcache.host.node import NamedNode
 from opcache.host.waiting import in_parallel
 from opcache.model.build import Build, folder_of
 from opcache.model.errors import Gone, Refused
+from opcache.model.request import Request
 from opcache.model.target import Target, split_gpus
-from opcache.model.verdict import judge_name
+from opcache.model.verdict import judge_name, judge_target
 from opcache.recipes.want import Want
 from opcache.store import Store, bundles
 from opcache.store.archive import peek
@@ -43,7 +44,7 @@ def needed(wants: Sequence[Want], store: Store, node_folder: str | None, each_cp
     for want, there in zip(wants, in_parallel(under_key, wants, store.workers)):
         served: dict[Target, list[Build]] = {}
         for target in want.targets:
-            fitting = [one for one in there if _fits(store, one.build, target, here)]
+            fitting = [one for one in there if _fits(store, one.build, want.request, NamedNode(target, here), target)]
             builds.update(dict.fromkeys(fitting))
             small += [(one.build, target.gpu) for one in fitting if want.request.kind in bundles.KINDS]
             asked = target if each_cpu else target._replace(cpu=None)
@@ -52,11 +53,12 @@ def needed(wants: Sequence[Want], store: Store, node_folder: str | None, each_cp
     return Needed(list(builds), by_gpu(small), choices)
 
 
-def _fits(store: Store, build: Build, target: Target, here: ThisNode) -> bool:
-    if not judge_name(build, NamedNode(target, here)).accepted:
+def _fits(store: Store, build: Build, request: Request, node: NamedNode, target: Target) -> bool:
+    if not judge_name(build, node).accepted:
         return False
-    if set(split_gpus(target.gpu)) <= set(split_gpus(Target.of_label(build.target).gpu or target.gpu)):
+    same_gpu = set(split_gpus(target.gpu)) <= set(split_gpus(Target.of_label(build.target).gpu or target.gpu))
+    if same_gpu and not request.gpu_list and "+" not in (target.cpu or ""):
         return True
-    with suppress(Refused, Gone):  # only its manifest tells whether a later GPU may use it
-        return not peek(store, build).needs.exact_gpu
+    with suppress(Refused, Gone):  # only its manifest tells whether a later GPU, or a CPU with more, may use it
+        return judge_target(build, peek(store, build), node, request.gpu_list).accepted
     return False

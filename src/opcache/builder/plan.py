@@ -35,7 +35,8 @@ def survey(
         node = NamedNode(target, here)
         searches = [] if force else [Search(want.request, node, [store], trusted, progress.warn) for store in stores]
         # A lower CPU level or an older GPU would be a hit, but is not what was asked for.
-        found = [next(search.accepted(lambda built: built.serves(target)), None) for search in searches]
+        exact = (target, target.within(want.request.gpu_list))
+        found = [next(search.accepted(lambda built: any(map(built.serves, exact))), None) for search in searches]
         archive = next((one.archive for one in found if one), None)
         # A store that is only read has no more to give once the build is found.
         mattering = [search for store, search in zip(stores, searches) if not (archive and is_marked_read_only(store))]

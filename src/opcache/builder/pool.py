@@ -39,10 +39,17 @@ class _Running:
 
 def run(jobs: Sequence[Job], slots: int, timeout: float, progress: Progress) -> Generator[Job, None, None]:
     """Yield each job when it has linked or failed. Closing the generator ends every compiler."""
-    queue = deque(_Step(job, command) for job in jobs for command, _ in job.compiles or [(job.link, "")])
-    left = {job: len(job.compiles) + 1 for job in jobs}
+    queue: deque[_Step] = deque()
+    left: dict[Job, int] = {}
     running: list[_Running] = []
     announced: set[Job] = set()
+
+    def add(job: Job) -> None:
+        queue.extend(_Step(job, command) for command, _ in job.compiles or [(job.link, "")])
+        left[job] = len(job.compiles) + 1
+
+    for job in jobs:
+        add(job)
     try:
         while queue or running:
             while queue and _may_start(queue[0], running, slots):
@@ -67,17 +74,23 @@ def run(jobs: Sequence[Job], slots: int, timeout: float, progress: Progress) -> 
                 progress.advanced(job.label)
                 if left[job] == 1:
                     queue.appendleft(_Step(job, job.link))
-                elif left[job] == 0:
-                    yield job
+                if left[job]:
+                    continue
+                error = None
             elif _ran_out_of_memory(status, output) and not step.alone:
                 progress.warn(f"a compiler was killed, probably for memory, in {job.label}; trying that file alone")
                 queue.appendleft(step._replace(alone=True))
+                continue
             else:
-                job.failed_output = _with_cause(status, output, timeout)
+                error = _with_cause(status, output, timeout)
                 queue = deque(other for other in queue if other.job is not job)
                 for other in [one for one in running if one.step.job is job]:
                     running.remove(other)
                     other.stop()
+            if status is not None and job.revise and job.revise(job, error):
+                add(job)
+            else:
+                job.failed_output = error
                 yield job
     finally:
         for one in running:

@@ -6,32 +6,38 @@ import json
 import os
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from opcache.adapters import request_half
 from opcache.adapters.protocol import Commands
-from opcache.adapters.torch.demands import demands_of
+from opcache.adapters.torch.demands import demands_of, versioned_with_torch
+from opcache.adapters.torch.gpus import compiled_for
 from opcache.adapters.torch.installed import Torch
 from opcache.adapters.triton.installed import cuda_header
 from opcache.builder import audit, failure, worker
+from opcache.builder.aim import Aim
+from opcache.builder.features import Features
 from opcache.builder.job import Job, label_of
 from opcache.builder.report import FAILED, SKIPPED, Progress, Report, Result
-from opcache.host import process
+from opcache.host import cpu, features, gpu, process
 from opcache.model.errors import BuildError
-from opcache.model.request import TRITON_MODULE, Request
-from opcache.model.target import Target
-from opcache.recipes.want import Want
+from opcache.model.request import TORCH_EXTENSION, TRITON_MODULE, Request
+from opcache.model.target import Target, split_gpus
+from opcache.recipes.want import LOADED, Want
 from opcache.settings import Settings
 from opcache.toolchain.choose import Chooser
 from opcache.toolchain.parts import Toolchain
-from opcache.toolchain.retarget import complete, depends_on_cpu, retarget
+from opcache.toolchain.retarget import depends_on_cpu
 
 
 class _Task(NamedTuple):
     want: Want
     result: Result
     folder: str
+    target: Target  # the result's, made exact
+    compiled_for: str | None  # the GPUs that the device compiler is told of
 
 
 def jobs_for(
@@ -41,7 +47,8 @@ def jobs_for(
 
     def give_up(task: _Task, error: str, log: str = "", status: str = FAILED) -> None:
         label = label_of(task.want.request, task.result.target)
-        task.result.status, task.result.error = status, error
+        hint = status == FAILED and task.want.request.uses_gpu and gpu.order_hint(split_gpus(task.result.target.gpu))
+        task.result.status, task.result.error = status, f"{error}\n{hint}" if hint else error
         task.result.log = failure.keep_log(label, log, node_folder) if log and status == FAILED else None
 
     chooser = Chooser(demands_of(torch), settings, node_folder)
@@ -50,16 +57,17 @@ def jobs_for(
     for report in reports:
         request = report.want.request
         for result in report.lacking():
-            task = _Task(report.want, result, tempfile.mkdtemp(dir=scratch))
+            target, folder = _exact(report.want, result.target), tempfile.mkdtemp(dir=scratch)
+            task = _Task(report.want, result, folder, target, compiled_for(request, target, torch))
             try:
                 if request.kind == TRITON_MODULE:
                     toolchain = chooser.c_toolchain(cuda_header())
                 else:
-                    toolchain = chooser.toolchain(request.uses_gpu, result.target.gpu)
+                    toolchain = chooser.toolchain(request.uses_gpu, task.compiled_for)
             except BuildError as error:
                 give_up(task, str(error))
                 continue
-            no_toolkit[result.target.gpu] = toolchain.no_toolkit or no_toolkit.get(result.target.gpu)
+            no_toolkit[task.compiled_for] = toolchain.no_toolkit or no_toolkit.get(task.compiled_for)
             progress.chose(toolchain)
             groups.setdefault((toolchain, request.kind, request.uses_gpu), []).append(task)
 
@@ -72,7 +80,7 @@ def jobs_for(
             if "error" in answer:
                 skip = task.want.optional and answer["unbuildable"]
                 # torch refuses a GPU that it does not know before it could turn out that no toolkit knows it either.
-                hint = None if answer["unbuildable"] or toolchain.toolkit else no_toolkit[task.result.target.gpu]
+                hint = None if answer["unbuildable"] or toolchain.toolkit else no_toolkit[task.compiled_for]
                 give_up(task, answer["error"] + (f"\n{hint}" if hint else ""), log, SKIPPED if skip else FAILED)
                 continue
             commands = Commands.from_json(answer["commands"])
@@ -80,21 +88,28 @@ def jobs_for(
                 if task.want.optional:
                     give_up(task, f"needs {'hipcc' if torch.hip else 'nvcc'}; name it to see why", status=SKIPPED)
                 else:
-                    give_up(task, str(no_toolkit[task.result.target.gpu]))
+                    give_up(task, str(no_toolkit[task.compiled_for]))
                 continue
             try:
-                job = _job(task, commands, toolchain, environment, nvcc=not torch.hip)
+                job = _job(task, commands, toolchain, environment, torch, chooser)
             except BuildError as error:
                 give_up(task, str(error))
                 continue
             # Targets that differ only in what the code does not depend on share one build.
-            jobs.setdefault((job.request.key, job.target), job).results.append(task.result)
+            shared = job.target._replace(cpu=job.target.cpu and task.target.cpu)
+            jobs.setdefault((job.request.key, shared), job).results.append(task.result)
     return list(jobs.values())
+
+
+def _exact(want: Want, target: Target) -> Target:
+    """Return the target with the GPU whose code is to run on it. A job's own CPU leaves no feature open."""
+    is_own = want.why == LOADED and target.cpu == cpu.levels()[-1]
+    return target._replace(cpu=features.this_cpu() if is_own else target.cpu).within(want.request.gpu_list)
 
 
 def _run_worker(tasks: Sequence[_Task], environment: dict[str, str], seconds: float) -> str:
     task_file = Path(tasks[0].folder, "tasks.json")
-    task_file.write_text(json.dumps([(task.want.request, task.result.target, task.folder) for task in tasks]))
+    task_file.write_text(json.dumps([(task.want.request, task.target, task.folder) for task in tasks]))
     command = process.python_command(worker.__name__, str(task_file))
     # torch would put ccache before the compiler, and a cached result would not be this toolchain's own.
     quiet = {"TORCH_NO_COMPILER_WRAPPER": "1", "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -120,31 +135,29 @@ def _include_variables(request: Request, environment: dict[str, str]) -> dict[st
     return {name: ":".join(filter(None, some)) for name, some in {"CPATH": keyed, **later}.items()} if folders else {}
 
 
-def _job(task: _Task, commands: Commands, toolchain: Toolchain, environment: dict[str, str], nvcc: bool) -> Job:
-    wanted, compiler = task.result.target, toolchain.compiler
-    texts = [*(step.command for step in commands.compiles), commands.link, *commands.variables.values()]
-    target = Target(wanted.cpu if any(map(depends_on_cpu, texts)) else None, wanted.gpu if commands.per_gpu else None)
-    compiles = []
-    # The slowest go first, so that no core sits idle at the end.
-    for command, output, device in sorted(commands.compiles, key=lambda step: not step.device):
-        aimed = retarget(command, wanted, compiler, nvcc and device)
-        compiles.append((complete(aimed, output, wanted, compiler, device, nvcc and device), output))
-    link = retarget(commands.link, wanted, compiler, nvcc=False) + " -Wl,--trace,--trace"  # for the audit
-    if compiler.tuned and not compiles:
-        link += " -march=x86-64"
-    if compiler.family == "clang" and any(" -fopenmp" in text for text in texts):
-        link += " -fopenmp"  # torch brings gcc's OpenMP library along, but not clang's
-    variables = {name: retarget(value, wanted, compiler, nvcc) for name, value in commands.variables.items()}
-    return Job(
-        task.want.request,
-        target,
+def _job(
+    task: _Task, commands: Commands, toolchain: Toolchain, environment: dict[str, str], torch: Torch, chooser: Chooser
+) -> Job:
+    request, wanted = task.want.request, task.target
+    job = Job(
+        request,
+        Target(gpu=wanted.gpu if commands.per_gpu else None),
         commands.exact_gpu and commands.per_gpu,
         toolchain,
         task.folder,
-        {**environment, **_include_variables(task.want.request, environment), **variables},
-        compiles,
-        link,
+        {**environment, **_include_variables(request, environment)},
+        [],
+        "",
         commands.output,
-        audit.stamps(task.want.request),
+        audit.stamps(request),
         results=[],
+        ptx=commands.ptx,
     )
+    is_native = any(map(depends_on_cpu, commands.texts()))
+    chosen = Features(request, wanted.cpu, toolchain, commands.tested) if wanted.cpu and is_native else None
+    lacks_cuda = request.kind == TORCH_EXTENSION and torch.cuda and not request.uses_gpu
+    with_cuda = partial(chooser.with_cuda_files, toolchain, versioned_with_torch) if lacks_cuda else None
+    aim = Aim(commands, wanted._replace(gpu=task.compiled_for), not torch.hip, chosen, with_cuda)
+    aim.apply(job)
+    job.revise = aim.revise
+    return job

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 
 from opcache.builder import report
@@ -14,7 +15,6 @@ from opcache.cli.parser import settings_of
 from opcache.cli.requests import selectors_of, show_requests
 from opcache.cli.text import say, show
 from opcache.host.folder import find_node_folder
-from opcache.host.node import ThisNode
 from opcache.loader.checking import check
 from opcache.model.target import Target
 from opcache.recipes.selection import select
@@ -34,10 +34,10 @@ def run(arguments: Namespace) -> int:
     return FAILED if any(result.status != MISS for result in misses) else MISSED if misses else DONE
 
 
-def _recipe_flags(arguments: Namespace, want: Want, here: ThisNode) -> list[str]:
+def _recipe_flags(arguments: Namespace, want: Want, own_target: Callable[[], Target]) -> list[str]:
     if not (want.recipe or (arguments.recipe and not arguments.ops and not arguments.config)):
         return []
-    own = Target() if want.named_targets and not (arguments.gpu or arguments.cpu) else here.target(with_gpu=True)
+    own = Target() if want.named_targets and not (arguments.gpu or arguments.cpu) else own_target()
     named = {"--gpu": ",".join(arguments.gpu) or own.gpu, "--cpu": ",".join(arguments.cpu) or own.cpu}
     flags = [word for flag, value in named.items() if value for word in (flag, value)]
     return [*(word for recipe in arguments.recipe for word in ("--recipe", _from_anywhere(recipe))), *flags]

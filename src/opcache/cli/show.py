@@ -47,7 +47,8 @@ def _lines(build: dict[str, Any]) -> Iterator[str]:
         yield f"    files: {some_of(sorted(manifest['sources']), 5)}"
     yield "  needs:"
     needs = manifest["needs"]
-    yield f"    cpu: {needs['cpu'] or 'any'}"
+    without = [name for name, used in needs.get("cpu_features", {}).items() if not used]
+    yield f"    cpu: {needs['cpu'] or 'any'}" + (f", without {', '.join(without)}" if without else "")
     yield f"    gpu: {needs['gpu'] or 'any'}" + (", exactly" if needs["exact_gpu"] else "")
     for library, versions in needs["libraries"].items():
         yield f"    {library}" + (f": {' '.join(versions)}" if versions else "")

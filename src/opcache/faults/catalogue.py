@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from functools import cache
 from typing import Any
 
 from opcache.host.textfile import read_toml
+from opcache.model.shell import quoted
 
 FAULT, SYMPTOM, HARMLESS, FAILURE, MARK = "fault", "symptom", "harmless", "failure", "mark"
 STAGES = ("compile", "setup", "load", "wait")  # of two faults in one log, that of the first is the likelier cause
@@ -103,7 +103,7 @@ def recognise(output: str, amd: bool = False) -> tuple[str, str] | None:
 
 def command_for(fault: str, cuda: str | None, hip: str | None) -> str:
     """`cuda` and `hip` are the versions that torch was built with."""
-    pip = f"{shlex.quote(sys.executable)} -m pip"
+    pip = f"{quoted(sys.executable)} -m pip"
     if cuda and int(cuda.partition(".")[0]) >= 13:
         toolkit = f"{pip} install 'cuda-toolkit[nvcc,cccl,cudart,cublas,cusparse,cusolver,curand]=={cuda}.*'"
     else:  # before 13, NVIDIA's wheels have no nvcc

@@ -2,30 +2,43 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from opcache.host import cpu
 from opcache.host.libraries import Libraries
-from opcache.model.target import Target, join_gpus, split_gpus
+from opcache.model.target import Target, capability, join_gpus, level_of, split_gpus
 
 # They come with the GPU's driver, so a node that has a use for them has them, whether or not this machine does.
 _DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
+_OLDEST_FOR_CUDA_13 = (7, 5)
 
 
 class ThisNode:
-    def __init__(self, libraries: Libraries, amd: bool) -> None:
+    def __init__(self, libraries: Libraries, amd: bool, cuda_major: int = 0) -> None:
         self.libraries = libraries
         self._amd = amd
         self._gpus: tuple[str, ...] | None = None
+        self._cuda_major = cuda_major
+        self._asked_under: object = None
 
     def cpu_levels(self) -> Sequence[str]:
         return cpu.levels()
 
-    def gpus(self) -> Sequence[str] | None:
-        if self._gpus is None:
-            from opcache.host import gpu
+    def has_cpu_feature(self, name: str) -> bool | None:
+        from opcache.host import features
 
-            self._gpus = gpu.visible(self._amd)
+        return features.here(name)
+
+    def gpus(self) -> Sequence[str] | None:
+        from opcache.host import gpu
+
+        # Once CUDA is up, torch knows for certain what NVML or the kernel could only narrow down.
+        state = (gpu.cuda_is_up(), os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+        if self._gpus is None or state != self._asked_under:
+            self._asked_under, self._gpus = state, gpu.visible(self._amd)
+        if self._gpus and self._cuda_major >= 13:  # which can neither build for an older GPU nor run on one
+            return [one for one in self._gpus if capability(one) >= _OLDEST_FOR_CUDA_13] or self._gpus
         return self._gpus
 
     def missing_versions(self, library: str, versions: Sequence[str], runpath: Sequence[str]) -> Sequence[str] | None:
@@ -43,7 +56,12 @@ class NamedNode:
         self._here = here
 
     def cpu_levels(self) -> Sequence[str]:
-        return cpu.levels_up_to(self._target.cpu) if self._target.cpu else cpu.levels()
+        return cpu.levels_up_to(level_of(self._target.cpu)) if self._target.cpu else cpu.levels()
+
+    def has_cpu_feature(self, name: str) -> bool | None:
+        from opcache.host import features
+
+        return features.of(self._target.cpu, name) if self._target.cpu else features.here(name)
 
     def gpus(self) -> Sequence[str] | None:
         return split_gpus(self._target.gpu)

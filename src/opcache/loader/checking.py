@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from opcache.adapters.torch.installed import torch_if_any
 from opcache.builder.report import FAILED, HIT, MISS, PREBUILT, SKIPPED, Report, Result
-from opcache.host.node import NamedNode, ThisNode
+from opcache.host.node import NamedNode
 from opcache.loader import miss
 from opcache.model.target import Target
 from opcache.recipes.want import Want
@@ -21,9 +21,9 @@ def check(
     stores: Sequence[Store],
     node_folder: str | None,
     warn: Callable[[str], None],
-    recipe_flags: Callable[[Want, ThisNode], list[str]] = lambda *_: [],
+    recipe_flags: Callable[[Want, Callable[[], Target]], list[str]] = lambda *_: [],
 ) -> list[Report]:
-    """`recipe_flags` gives the selectors with which `warm` fills a miss of a recipe's."""
+    """`recipe_flags` gives the selectors with which `warm` fills a miss of a recipe's. It may ask for this node."""
     here = torch_if_any(node_folder).node()
 
     def result(want: Want, target: Target) -> Result:
@@ -43,7 +43,12 @@ def check(
         headline = "no build of {} fits " + (
             "this node" if node is here or not any(target) else f"a node with {target.label()}"
         )
-        message = miss.message(search, verdicts, node, settings, node_folder, headline, recipe_flags(want, here))
+
+        def own_target() -> Target:
+            return here.target(with_gpu=True)._replace(cpu=miss.cpu_of(want.request, here, verdicts))
+
+        selectors = recipe_flags(want, own_target)
+        message = miss.message(search, verdicts, node, settings, node_folder, headline, selectors)
         return Result(target, FAILED if search.failures else MISS, error=message, verdicts=verdicts)
 
     return [Report(want, [result(want, target) for target in want.targets]) for want in wants]

@@ -65,6 +65,9 @@ class Needs(Record):
     exact_gpu: bool  # a later minor version of the GPU will not do
     libraries: Mapping[str, Sequence[str]]  # each shared library, with the symbol versions used from it
     runpath: Sequence[str]  # folders that the binary itself names for them
+    # Each CPU feature that decides its code, and whether it was compiled with it.
+    cpu_features: Mapping[str, bool] = {}
+    ptx: Sequence[str] | None = None  # of an extension: the GPUs for which it holds PTX, if that was noted
 
 
 class Manifest(Record):
@@ -94,6 +97,8 @@ class Manifest(Record):
                 "exact_gpu": needs.exact_gpu,
                 "libraries": needs.libraries,
                 "runpath": needs.runpath,
+                **({"cpu_features": needs.cpu_features} if needs.cpu_features else {}),
+                **({} if needs.ptx is None else {"ptx": needs.ptx}),
             },
             "files": self.files,
             "main": self.main,
@@ -124,6 +129,9 @@ class Manifest(Record):
         _require_text(raw["kind"], raw["name"], raw["key"], *needs["runpath"], *libraries, *files, *files.values())
         _require_text(*raw["fields"].values(), *raw["sources"].values(), *(v for vs in libraries.values() for v in vs))
         _require_text(*(part for part in target if part is not None))
+        features = {name: bool(used) for name, used in needs.get("cpu_features", {}).items()}
+        ptx = tuple(needs["ptx"]) if "ptx" in needs else None
+        _require_text(*ptx or ())
         if not all(map(is_gpu, split_gpus(target.gpu))):
             raise ValueError(f"unknown GPU {target.gpu!r}")
         if raw["main"] not in files or any("/" in name or name in _RESERVED for name in files):
@@ -131,7 +139,7 @@ class Manifest(Record):
         return cls(
             Inputs(raw["kind"], raw["name"], raw["fields"], raw["sources"]),
             raw["key"],
-            Needs(target, bool(needs["exact_gpu"]), libraries, tuple(needs["runpath"])),
+            Needs(target, bool(needs["exact_gpu"]), libraries, tuple(needs["runpath"]), features, ptx),
             files,
             raw["main"],
             dict(raw["provenance"].items()),

@@ -12,6 +12,9 @@ class Node(Protocol):
     def cpu_levels(self) -> Sequence[str]:
         """The levels that it can run, lowest first."""
 
+    def has_cpu_feature(self, name: str) -> bool | None:
+        """Whether its CPU has a feature beyond the level; None if the node is a named one, and that was left open."""
+
     def gpus(self) -> Sequence[str] | None:
         """The kinds of GPU that a job could use; None if there are some but they cannot be identified."""
 

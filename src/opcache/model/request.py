@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NewType
 
 from opcache.model.record import Record
@@ -45,6 +45,7 @@ class Request(Record):
     spec: Mapping[str, Any]  # JSON from which the adapter can make this request again, and build it
     paths: Mapping[str, str]  # where each source is here, by its label
     uses_gpu: bool  # False if it certainly has no device code
+    gpu_list: Sequence[str] = ()  # the only GPUs that the job has it compiled for, as in `8.0` or `9.0+PTX`
 
     @property
     def kind(self) -> str:

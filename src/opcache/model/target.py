@@ -1,14 +1,22 @@
 """The hardware that a build is made for.
 
-A CPU level is `x86-64-v3`, or archspec's generic name elsewhere (`armv8.2a`). A GPU is a compute capability
-(`9.0`, `9.0a`) or an AMD architecture (`gfx90a`). A node with several kinds of GPU joins them: `8.0+9.0`.
+A CPU level is `x86-64-v3`, or archspec's generic name elsewhere (`armv8.2a`). Features may follow it: `x86-64-v3+aes`.
+A GPU is a compute capability (`9.0`, `9.0a`) or an AMD architecture (`gfx90a`). A node with several kinds of GPU joins
+them: `8.0+9.0`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from opcache.model.record import Record
+
+PTX = "+PTX"
+MORE_FEATURES = "etc"  # ends a list of features that is too long for a file's name
+_LONGEST_CPU = 120
+# Jetson's and DRIVE's GPUs. They run no code of an earlier minor version, and no later one runs theirs.
+_INTEGRATED = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
+_UNIFIED = ((7, 2), (8, 7))  # from CUDA 13.2 on, these do run an earlier minor version's
 
 
 class Target(Record):
@@ -33,8 +41,28 @@ class Target(Record):
         return cls(None if label == "any" else label)
 
     def serves(self, wanted: Target) -> bool:
-        """Whether a build for this target is the very one that building for `wanted` would give."""
-        return self.cpu in (None, wanted.cpu) and self.gpu in (None, wanted.gpu)
+        """Whether a build for this target has the very level and GPU of `wanted`. A verdict judges the features."""
+        same_level = self.cpu is None or level_of(self.cpu) == level_of(wanted.cpu or "")
+        return same_level and self.gpu in (None, wanted.gpu)
+
+    def within(self, gpu_list: Sequence[str]) -> Target:
+        """Return the target whose code runs on this one, when only the listed GPUs are compiled for."""
+        if not gpu_list:
+            return self
+        return self._replace(gpu=join_gpus(code_for(gpu, gpu_list) for gpu in split_gpus(self.gpu)))
+
+
+def level_of(cpu: str) -> str:
+    return cpu.partition("+")[0]
+
+
+def cpu_label(level: str, features: Iterable[str]) -> str:
+    """Return the CPU of a build that uses these features.
+
+    An opcache that knows no features takes the whole for a level that no node has, and so never loads the build.
+    """
+    label = "+".join([level, *sorted(features)])
+    return label if len(label) <= _LONGEST_CPU else f"{label[:_LONGEST_CPU].rpartition('+')[0]}+{MORE_FEATURES}"
 
 
 def _dotted(number: str) -> str:
@@ -77,8 +105,11 @@ def is_gpu(text: str) -> bool:
     return major.isdigit() and len(major) <= 2 and major[0] != "0" and minor.isdigit() and len(minor) == 1
 
 
-def gpu_distance(built: str, present: str, exact: bool) -> int | None:
-    """How many minor versions lie between a build's GPU and one that can run it; None if it cannot."""
+def gpu_distance(built: str, present: str, exact: bool, unified: bool = False) -> int | None:
+    """How many minor versions lie between a build's GPU and one that can run it; None if it cannot.
+
+    `unified` says that CUDA is 13.2 or later.
+    """
     if is_amd(built) or is_amd(present):
         return 0 if built == present else None
     if present.endswith("a") and built != present:
@@ -86,4 +117,22 @@ def gpu_distance(built: str, present: str, exact: bool) -> int | None:
     (major, minor), (has_major, has_minor) = capability(built), capability(present)
     if major != has_major or minor > has_minor:
         return None
-    return None if minor < has_minor and (exact or built.endswith("a")) else has_minor - minor
+    apart = (major, has_minor) in _INTEGRATED and not (unified and (major, has_minor) in _UNIFIED)
+    if minor < has_minor and (exact or built.endswith("a") or apart or (major, minor) in _INTEGRATED):
+        return None
+    return has_minor - minor
+
+
+def code_for(gpu: str, gpu_list: Sequence[str]) -> str:
+    """Return the listed GPU whose code runs on this one, or this one if there is none.
+
+    The driver takes the closest machine code, or else compiles the closest PTX.
+    """
+    if not gpu_list or is_amd(gpu):
+        return gpu
+    listed = [one.removesuffix(PTX) for one in gpu_list]
+    machine_code = [one for one in listed if gpu_distance(one, gpu, exact=False) is not None]
+    with_ptx = [one for one in listed if one + PTX in gpu_list and one[-1].isdigit() and gpu[-1].isdigit()]
+    fitting = machine_code or [one for one in with_ptx if capability(one) < capability(gpu)]
+    closest = max(map(capability, fitting), default=capability(gpu))
+    return gpu if closest == capability(gpu) else f"{closest[0]}.{closest[1]}"

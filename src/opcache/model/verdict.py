@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from opcache.model.build import Build, Manifest, Needs
+from opcache.model.build import Build, Manifest, Needs, folder_of
 from opcache.model.errors import Damaged, NewerFormat, Untrusted
 from opcache.model.record import Record
-from opcache.model.request import Request
-from opcache.model.target import Target, gpu_distance, gpu_label, split_gpus
+from opcache.model.request import TORCH_EXTENSION, Request
+from opcache.model.target import (
+    MORE_FEATURES,
+    PTX,
+    Target,
+    code_for,
+    gpu_distance,
+    gpu_label,
+    is_amd,
+    is_gpu,
+    level_of,
+    split_gpus,
+)
 
 if TYPE_CHECKING:
     from opcache.model.node import Node
@@ -17,6 +28,10 @@ if TYPE_CHECKING:
 # Why a build was rejected.
 INPUTS, CPU, GPU, LIBRARY, UNLOADABLE, UNREADABLE = "inputs", "cpu", "gpu", "library", "unloadable", "unreadable"
 DAMAGED, NEWER, UNTRUSTED = Damaged.cause, NewerFormat.cause, Untrusted.cause
+
+_UNIDENTIFIED_AMD = "through /dev/kfd: name the one kind in PYTORCH_ROCM_ARCH, or call torch.cuda.init() first"
+_EXTENSIONS = folder_of(TORCH_EXTENSION) + "/"
+_FAR = 100  # beyond any distance between minor versions
 
 
 class Verdict(Record):
@@ -38,7 +53,7 @@ class Verdict(Record):
 
 
 def best_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Accepted builds first: the closest GPU, then the highest CPU level, then the lowest digest."""
+    """Accepted builds first: the closest GPU, one with CPU features, the highest CPU level, the lowest digest."""
     return sorted(verdicts, key=lambda verdict: (not verdict.accepted, verdict.rank, verdict.build.digest))
 
 
@@ -50,35 +65,79 @@ def judge(build: Build, manifest: Manifest, request: Request, node: Node, will_o
         found = differences(manifest.inputs, request)
         return Verdict(build, manifest, INPUTS, "; ".join(found), (len(found),))
 
-    verdict = _judge_target(build, manifest, manifest.needs.target, manifest.needs.exact_gpu, node)
+    verdict = judge_target(build, manifest, node, request.gpu_list)
     if not verdict.accepted or (will_open and manifest.is_library):
         return verdict
-    lacking = lacking_library(manifest.needs, node)
+    lacking = lacking_library(manifest.needs._replace(runpath=request.expanded(manifest.needs.runpath)), node)
     return Verdict(build, manifest, LIBRARY, lacking) if lacking else verdict
 
 
 def judge_name(build: Build, node: Node) -> Verdict:
     """By the target in its name. That ranks a build as `judge` would, and saves fetching one that cannot fit."""
-    return _judge_target(build, None, Target.of_label(build.target), False, node)
+    return judge_target(build, None, node)
 
 
-def _judge_target(build: Build, manifest: Manifest | None, target: Target, exact_gpu: bool, node: Node) -> Verdict:
-    level, distance = -1, 0
+def judge_target(build: Build, manifest: Manifest | None, node: Node, gpu_list: Sequence[str] = ()) -> Verdict:
+    """By the hardware alone. With no manifest, what only a manifest tells is taken to fit."""
+    target, level, distance = manifest.needs.target if manifest else Target.of_label(build.target), -1, 0
     if target.gpu:
-        gpus = node.gpus()
+        gpus, built = node.gpus(), split_gpus(target.gpu)
         built_for = f"built for {gpu_label(target.gpu)}"
         if gpus is None:
-            return Verdict(build, manifest, GPU, f"{built_for}; this node's GPUs could not be identified through NVML")
-        fit = _gpu_fit(split_gpus(target.gpu), gpus, exact_gpu)
+            how = _UNIDENTIFIED_AMD if target.gpu.startswith("gfx") else "through NVML"
+            return Verdict(build, manifest, GPU, f"{built_for}; this node's GPUs could not be identified {how}")
+        fit = _fit_by_manifest(built, gpus, manifest, gpu_list) if manifest else _fit_by_name(built, gpus, build)
         if fit is None:
-            return Verdict(build, manifest, GPU, f"{built_for}; this node has {' and '.join(map(gpu_label, gpus))}")
+            reason = f"{built_for}; this node has {' and '.join(map(gpu_label, gpus))}"
+            listed = f", and the job has it compiled for {' '.join(gpu_list)}" if gpu_list else ""
+            return Verdict(build, manifest, GPU, reason + listed)
         distance = fit
     if target.cpu:
         levels = node.cpu_levels()
-        if target.cpu not in levels:
+        if level_of(target.cpu) not in levels:
             return Verdict(build, manifest, CPU, f"built for {target.cpu}; this node's CPU is {levels[-1]}")
-        level = levels.index(target.cpu)
-    return Verdict(build, manifest, rank=(distance, -level))
+        if misfit := _feature_misfit(target.cpu, manifest, node):
+            return Verdict(build, manifest, CPU, misfit)
+        level = levels.index(level_of(target.cpu))
+    return Verdict(build, manifest, rank=(distance, "+" not in (target.cpu or ""), -level))
+
+
+def _feature_misfit(cpu: str, manifest: Manifest | None, node: Node) -> str | None:
+    """Return why `-march=native` would give other code on this node, if its features say so."""
+    features = {name: True for name in cpu.split("+")[1:] if name != MORE_FEATURES}
+    features.update(manifest.needs.cpu_features if manifest else {})
+    differing = [name for name, used in features.items() if node.has_cpu_feature(name) not in (used, None)]
+    if lacking := [name for name in differing if features[name]]:
+        return f"built for {cpu}; this node's CPU lacks {', '.join(lacking)}"
+    if differing:
+        return f"built without {', '.join(differing)}, which its code tests for and this node's CPU has"
+    return None
+
+
+def _fit_by_name(built: Sequence[str], present: Sequence[str], build: Build) -> int | None:
+    fit = _gpu_fit(built, present, exact=False, unified=True)
+    if fit is None and build.folder.startswith(_EXTENSIONS) and all(map(is_gpu, built)):
+        # A job may have an extension compiled for older GPUs alone.
+        gpu_list = [one + PTX for one in built if not is_amd(one)]
+        return _FAR if {code_for(gpu, gpu_list) for gpu in present} == set(built) else None
+    return fit
+
+
+def _fit_by_manifest(
+    built: Sequence[str], present: Sequence[str], manifest: Manifest, gpu_list: Sequence[str]
+) -> int | None:
+    ptx = manifest.needs.ptx
+    if gpu_list and ptx is not None:
+        codes = {gpu: code_for(gpu, gpu_list) for gpu in present}
+        lacks_ptx = any(gpu_distance(code, gpu, False) is None and code not in ptx for gpu, code in codes.items())
+        # Without a list, a GPU that is newer than torch gets the code of torch's newest.
+        clamped = not set(ptx) <= set(built) and any({one, one + PTX} & set(gpu_list) for one in built[-1:])
+        if present and (lacks_ptx or clamped):
+            return None
+        present = list(codes.values())
+    # From CUDA 13.2 on, as in `2.14.1+cu132`.
+    cuda = manifest.inputs.fields.get("torch", "").partition("+cu")[2]
+    return _gpu_fit(built, present, manifest.needs.exact_gpu, cuda.isdecimal() and len(cuda) == 3 and cuda >= "132")
 
 
 def lacking_library(needs: Needs, node: Node) -> str | None:
@@ -91,10 +150,10 @@ def lacking_library(needs: Needs, node: Node) -> str | None:
     return None
 
 
-def _gpu_fit(built: Collection[str], present: Collection[str], exact: bool) -> int | None:
+def _gpu_fit(built: Collection[str], present: Collection[str], exact: bool, unified: bool) -> int | None:
     if not present:
         return 0  # no device code will run
-    distances = {(one, gpu): gpu_distance(one, gpu, exact) for one in built for gpu in present}
+    distances = {(one, gpu): gpu_distance(one, gpu, exact, unified) for one in built for gpu in present}
     fits = {pair: distance for pair, distance in distances.items() if distance is not None}
     # Each target must find a GPU too: a build that also covers an older GPU has lost bf16 for all of them.
     if {gpu for _, gpu in fits} != set(present) or {one for one, _ in fits} != set(built):

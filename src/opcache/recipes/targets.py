@@ -7,22 +7,13 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from opcache.adapters.torch import architectures
 from opcache.adapters.torch.installed import Torch
-from opcache.host import cpu
+from opcache.host import cpu, features
 from opcache.model.errors import NoTarget, UsageError
+from opcache.model.features import features_beside, with_companions
 from opcache.model.target import Target, is_amd, is_gpu, join_gpus
 from opcache.model.text import suggestion
-
-# The names that torch's variable may hold.
-_FAMILIES = {
-    "pascal": "6.0 6.1",
-    "volta": "7.0",
-    "turing": "7.5",
-    "ampere": "8.0 8.6",
-    "ada": "8.9",
-    "hopper": "9.0",
-    "blackwell": "10.0 12.0",
-}
 
 
 class Cluster(Protocol):
@@ -66,14 +57,32 @@ def cpu_levels(named: Sequence[str], this_node: bool) -> list[str]:
         # Both, so that an AVX2 build host does not slow an AVX-512 cluster. An older host also gets its own.
         usual = ["x86-64-v3", "x86-64-v4"] if cpu.machine() == "x86_64" and not this_node else []
         return usual if cpu.levels()[-1] in usual else [cpu.levels()[-1], *usual]
+    return list(dict.fromkeys(map(_cpu, words(named) or [""])))
+
+
+def _cpu(text: str) -> str:
+    """Return a level with the features that follow it, as in `x86-64-v4+avx512vnni+noamx-tile`."""
     known = {level.replace("_", "-"): level for level in cpu.known_levels()}
-    levels = [word.replace("_", "-") for word in words(named)] or [""]
-    for level in levels:
-        if level == "native":
-            raise UsageError(f"--cpu native would fit this very CPU alone. Name its level, {cpu.levels()[-1]}.")
-        if level not in known:
-            raise UsageError(f"{level!r} is no CPU level of {cpu.machine()}.{suggestion(level, list(known))}")
-    return [known[level] for level in dict.fromkeys(levels)]
+    level, *named = text.replace("_", "-").split("+")
+    if level == "native":
+        raise UsageError(f"--cpu native would fit this very CPU alone. Name its level, {cpu.levels()[-1]}.")
+    if level not in known:
+        raise UsageError(f"{level!r} is no CPU level of {cpu.machine()}.{suggestion(level, list(known))}")
+    level, present = known[level], {}
+    table, certain = features_beside(level), features.in_level(level)
+    # The kernel's spelling will do too: `avx512_vnni`, `sha_ni`.
+    names = {**{one.kernel.replace("_", "-"): name for name, one in table.items()}, **{name: name for name in table}}
+    for word in named:
+        name, has = names.get(word.removeprefix("no")), not word.startswith("no")
+        if name is None:
+            raise UsageError(f"{word!r} is no CPU feature of {cpu.machine()}.{suggestion(word, list(table))}")
+        if has and table[name].level not in cpu.levels_up_to(level):
+            raise UsageError(f"no CPU of the level {level} has {name}. It needs {table[name].level}.")
+        present[name] = has
+    needed = certain | with_companions(name for name, has in present.items() if has)
+    if clash := [name for name, has in present.items() if not has and name in needed]:
+        raise UsageError(f"--cpu {text} cannot do without {clash[0]}.")
+    return features.description(level, present, present.get)
 
 
 def gpus(named: Sequence[str], torch: Torch, this_node: bool, through_torch: bool = True) -> list[str | None]:
@@ -102,9 +111,9 @@ def _on_the_cpu(torch: Torch) -> bool:
 
 def listed_gpus(torch: Torch) -> list[str | None]:
     """Those in torch's own variable."""
-    variable = "PYTORCH_ROCM_ARCH" if torch.hip else "TORCH_CUDA_ARCH_LIST"
-    listed = [word.removesuffix("+ptx") for word in words([os.environ.get(variable, "")]) if word != "native"]
-    return _parsed([gpu for word in listed for gpu in _FAMILIES.get(word, word).split()], variable, torch)
+    variable = "PYTORCH_ROCM_ARCH" if torch.hip else architectures.VARIABLE
+    listed = words([os.environ.get(variable, "")] if torch.hip else architectures.listed())
+    return _parsed([word for word in listed if word != "native"], variable, torch)
 
 
 def _parsed(texts: Sequence[str], source: str, torch: Torch | None) -> list[str | None]:

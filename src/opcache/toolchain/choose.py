@@ -54,6 +54,16 @@ class Chooser:
             raise self._nothing_works("no working C compiler was found", rejected or [absent])
         return self._for_c
 
+    def with_cuda_files(self, host: Toolchain, is_own: Callable[[str], bool]) -> Toolchain:
+        """Add CUDA's headers and libraries for host code, which needs no nvcc that works.
+
+        `is_own` tells which of their folders count as the toolchain's.
+        """
+        nvccs = candidates.nvccs(self._settings.cuda_home, self._cuda_major)
+        found = next(_passing(nvccs, self._trials.cuda, []), None)
+        whole = self._with_toolkit(host, host.compiler, found and self._trials.cuda_layout(found, host.compiler))
+        return replace(whole, own_folders=tuple(filter(is_own, whole.own_folders)))
+
     def _for_host(self) -> Toolchain:
         rejected: list[Rejection] = []
         compiler = next(self._compilers(rejected), None)

@@ -14,7 +14,7 @@ from pathlib import Path
 from opcache.host import process
 from opcache.host.folder import make_private, scratch_folder
 from opcache.host.memo import identity
-from opcache.host.packages import nvidia_wheels
+from opcache.host.packages import folders_of, nvidia_wheels
 from opcache.model.request import digest_of
 from opcache.toolchain.parts import Compiler, Toolkit
 from opcache.toolchain.rejection import Rejected
@@ -41,6 +41,9 @@ def cuda_folders(toolkit: Toolkit | None, cuda_major: int) -> tuple[list[str], l
     wheels = nvidia_wheels(cuda_major)
     conda = Path(sys.prefix).glob("targets/*-linux")
     includes = [*(toolkit.include_folders if toolkit else ()), *(f"{root}/include" for root in (*wheels, *conda))]
+    if toolkit is None:
+        # The runtime's wheel includes crt/, which comes only with nvcc, and with Triton.
+        includes += [f"{triton}/backends/nvidia/include/crt" for triton in folders_of("triton")[:1]]
     libraries = [*(toolkit.library_folders if toolkit else ()), *(f"{wheel}/lib" for wheel in wheels)]
     if os.path.isdir(f"{sys.prefix}/conda-meta"):
         libraries.append(f"{sys.prefix}/lib")
@@ -68,7 +71,7 @@ def cuda_home(toolkit: Toolkit | None, cuda_major: int, compiler: Compiler, node
 
 def _merge(sources: Sequence[Path], into: Path) -> None:
     for source in sources:
-        for entry in source.iterdir():
+        for entry in [source] if source.name == "crt" else source.iterdir():
             # A folder is linked whole: headers of two versions of one library must not be mixed.
             if not (into / entry.name).is_symlink():
                 (into / entry.name).symlink_to(entry)

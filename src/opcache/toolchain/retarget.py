@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import re
-import warnings
+from collections.abc import Collection
 
 from opcache.host import cpu
-from opcache.model.errors import BuildError
-from opcache.model.target import Target, split_gpus
+from opcache.model.target import Target, level_of, split_gpus
+from opcache.toolchain.march import cpu_flags
 from opcache.toolchain.parts import Compiler
 
-_NATIVE_CPU = re.compile(r"-m(?:arch|cpu)=native\b(\+[\w+]+)?")
+_NATIVE_CPU = re.compile(r"-m(?:arch|cpu)=native\b((?:\+[\w-]+)*)")
 _NATIVE_GPU = re.compile(r"(?<![\w-])(?:-arch|--gpu-architecture|--offload-arch|--amdgpu-target)[= ]native\b")
 _NAMES_GPU = re.compile(r"(?<![\w-])--?(gencode|generate-code|arch|gpu-architecture|offload-arch|amdgpu-target)\b")
 
@@ -19,13 +19,18 @@ def depends_on_cpu(text: str) -> bool:
     return _NATIVE_CPU.search(text) is not None
 
 
-def retarget(text: str, target: Target, compiler: Compiler, nvcc: bool) -> str:
-    """A command line, or a variable's flags, with the target in place of each `native`."""
-    text = text.replace("-mtune=native", "-mtune=generic")
-    if depends_on_cpu(text):
+def retarget(text: str, target: Target, compiler: Compiler, nvcc: bool, features: Collection[str] = ()) -> str:
+    """A command line, or a variable's flags, with the target's level and these features in place of each `native`."""
+
+    def flags(native: re.Match[str]) -> str:
+        # As with `native`, a later -march undoes the features, and so does a -mno- flag wherever it stands.
+        kept = [name for name in features if not re.search(rf"-mno-{name}(?![\w-])", text)]
+        kept = [] if re.search(r"-march=(?!native)", text[native.end() :]) else kept
+        march, *rest = cpu_flags(level_of(target.cpu or cpu.levels()[0]), kept, compiler)
         # nvcc hands these to the host compiler as one comma-separated argument.
-        flags = ("," if nvcc else " ").join(_cpu_flags(target.cpu or cpu.levels()[0], compiler))
-        text = _NATIVE_CPU.sub(lambda _: flags, text)
+        return ("," if nvcc else " ").join([march + native[1], *rest])
+
+    text = _NATIVE_CPU.sub(flags, text.replace("-mtune=native", "-mtune=generic"))
     return _NATIVE_GPU.sub(lambda _: _gpu_flags(target, nvcc), text)
 
 
@@ -39,24 +44,11 @@ def complete(command: str, output: str, target: Target, compiler: Compiler, devi
     if device and not _NAMES_GPU.search(command):
         # torch names no GPU if any flag contains "arch", be it -march or -I/home/research.
         command += " " + _gpu_flags(target, nvcc)
+        if nvcc and target.gpu and target.gpu[-1].isdigit():  # nvcc's default has PTX too, which a newer GPU needs
+            command += " -gencode=arch=compute_{0},code=compute_{0}".format(split_gpus(target.gpu)[-1].replace(".", ""))
     if compiler.tuned and "-march=" not in command and (nvcc or not device):
         command += " -Xcompiler -march=x86-64" if nvcc else " -march=x86-64"
     return command
-
-
-def _cpu_flags(level: str, compiler: Compiler) -> list[str]:
-    import archspec.cpu
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            # Compilers before gcc 11 lack the levels' names; archspec spells a level out for them.
-            flags = archspec.cpu.TARGETS[level.replace("-", "_")].optimization_flags(compiler.family, compiler.version)
-    except (KeyError, ValueError, archspec.cpu.UnsupportedMicroarchitecture):
-        flags = ""
-    if not flags or "native" in flags:
-        raise BuildError(f"{compiler} cannot build for the CPU level {level}")
-    return str(flags).split()
 
 
 def _gpu_flags(target: Target, nvcc: bool) -> str:

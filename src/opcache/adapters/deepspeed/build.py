@@ -19,7 +19,7 @@ from opcache.adapters.protocol import Commands, Unbuildable
 from opcache.adapters.torch import build as torch_build
 from opcache.adapters.torch.gpus import show_gpus
 from opcache.adapters.torch.includes import Closure, SearchPath
-from opcache.host import cpu
+from opcache.host import cpu, features
 from opcache.host.memo import FileMemo, read_bytes
 from opcache.model.errors import BuildError
 from opcache.model.request import Request
@@ -62,12 +62,13 @@ def commands(request: Request, target: Target, folder: str) -> Commands:
         per_gpu=result.per_gpu or (request.uses_gpu and _reads_gpu_macros(arguments, request)),
         # evoformer_attn picks its kernels for one GPU when it is compiled.
         exact_gpu=request.name == "evoformer_attn",
+        tested=["sve"] if re.search(r"-D__(SVE|NEON)__\b", " ".join(result.texts())) else [],
     )
 
 
-def _show_cpu(level: str) -> None:
-    """Stand in for py-cpuinfo, so that DeepSpeed picks the SIMD macro that goes with the level's -march."""
-    info = {"arch": _ARCHITECTURES.get(cpu.machine(), cpu.machine()), "flags": cpu.features_of(level)}
+def _show_cpu(described: str) -> None:
+    """Stand in for py-cpuinfo, so that DeepSpeed picks the SIMD macro that goes with the target's -march."""
+    info = {"arch": _ARCHITECTURES.get(cpu.machine(), cpu.machine()), "flags": features.kernel_flags(described)}
     sys.modules["cpuinfo"] = module = ModuleType("cpuinfo")
     vars(module)["get_cpu_info"] = lambda: info
     for function in vars(sys.modules["deepspeed.ops.op_builder.builder"]).values():

@@ -1,4 +1,4 @@
-"""What a job's TORCH_CUDA_ARCH_LIST adds to an extension's request."""
+"""The GPUs for which torch compiles an extension: those in TORCH_CUDA_ARCH_LIST, or else the node's."""
 
 from __future__ import annotations
 
@@ -7,24 +7,62 @@ from collections.abc import Mapping
 from typing import Any
 
 from opcache.model.request import Request
+from opcache.model.target import PTX, is_gpu
+
+VARIABLE = "TORCH_CUDA_ARCH_LIST"
+# The names that the variable may hold, as in torch's `_get_cuda_arch_flags`. A name comes before any part of it.
+_FAMILIES = {
+    "kepler+tesla": "3.7",
+    "kepler": "3.5+ptx",
+    "maxwell+tegra": "5.3",
+    "maxwell": "5.0 5.2+ptx",
+    "pascal": "6.0 6.1+ptx",
+    "volta+tegra": "7.2",
+    "volta": "7.0+ptx",
+    "turing": "7.5+ptx",
+    "ampere+tegra": "8.7",
+    "ampere": "8.0 8.6+ptx",
+    "ada": "8.9+ptx",
+    "hopper": "9.0+ptx",
+    "blackwell+tegra": "11.0",
+    "blackwell": "10.0 10.3 12.0 12.1+ptx",
+}
+
+
+def listed() -> list[str]:
+    """Return the variable's entries, with each family's name spelled out."""
+    text = os.environ.get(VARIABLE, "").lower()
+    for name, gpus in _FAMILIES.items():
+        text = text.replace(name, gpus)
+    return [word for word in text.replace("+ptx", PTX).replace(";", " ").split() if word != "native"]
 
 
 def spec_entries() -> dict[str, Any]:
     """Return the entries for the spec of an extension that has device code."""
-    # Code for sm_90a is other code than for sm_90, and only this variable tells which a job wants.
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "").replace(";", " ").replace("+PTX", "").split()
-    return {"specific_gpus": sorted({gpu for gpu in listed if gpu[0].isdigit() and not gpu[-1].isdigit()})}
+    return {"specific_gpus": sorted({gpu for gpu in listed() if gpu[0].isdigit()})}
 
 
 def key_fields(spec: Mapping[str, Any]) -> dict[str, str]:
     """Return the fields for its key. An empty one is left out."""
-    return {"TORCH_CUDA_ARCH_LIST": ";".join(spec["specific_gpus"])}
+    # Code for sm_90a is other code than for sm_90, and only this variable tells which a job wants.
+    gpus = {gpu.removesuffix(PTX) for gpu in spec["specific_gpus"]}
+    return {VARIABLE: ";".join(sorted(gpu for gpu in gpus if not gpu[-1:].isdigit()))}
 
 
 def completed(request: Request) -> Request:
-    """Return the request with the variable that a miss's command must repeat, if any."""
-    listed = os.environ.get("TORCH_CUDA_ARCH_LIST")
-    if not (listed and request.spec.get("specific_gpus")):
+    """Return the request with its list of GPUs, and with the variable that a miss's command must repeat."""
+    spec = request.spec
+    if not (request.uses_gpu and spec.get("specific_gpus")):
         return request
-    shaped_by = {**request.spec["shaped_by"], "TORCH_CUDA_ARCH_LIST": listed}
-    return request._replace(spec={**request.spec, "shaped_by": shaped_by})
+    if torch_chooses(request):
+        gpus = [gpu for gpu in spec["specific_gpus"] if gpu[:1].isdigit() and is_gpu(gpu.removesuffix(PTX))]
+        request = request._replace(gpu_list=gpus)
+    if os.environ.get(VARIABLE):
+        request = request._replace(spec={**spec, "shaped_by": {**spec["shaped_by"], VARIABLE: os.environ[VARIABLE]}})
+    return request
+
+
+def torch_chooses(request: Request) -> bool:
+    """Return False if torch names no GPU to nvcc, as when any flag contains "arch", or if the job chooses for it."""
+    patched = "_get_cuda_arch_flags" in request.spec.get("overrides", {})
+    return not (patched or "rocm" in request.inputs.fields or "arch" in " ".join(request.spec["extra_cuda_cflags"]))

@@ -7,6 +7,7 @@ import re
 import sysconfig
 from pathlib import Path
 
+from opcache.adapters.torch.folders import is_toolkit
 from opcache.adapters.torch.installed import Torch
 from opcache.toolchain.parts import Demands
 
@@ -25,3 +26,8 @@ def demands_of(torch: Torch) -> Demands:
         torch.cuda,
         torch.hip,
     )
+
+
+def versioned_with_torch(folder: str) -> bool:
+    """Return False for a wheel of NVIDIA's that is no part of the toolkit, such as NCCL's. Its files need a key."""
+    return is_toolkit(folder) or "-packages/nvidia/" not in folder

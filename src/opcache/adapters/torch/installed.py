@@ -32,6 +32,10 @@ class Torch(Record):
     def has_gpu(self) -> bool:
         return bool(self.cuda or self.hip)
 
+    @property
+    def cuda_major(self) -> int:
+        return int((self.cuda or "0").partition(".")[0])
+
     def fields(self) -> dict[str, str]:
         """What every key of something linked with torch holds."""
         return {
@@ -46,11 +50,11 @@ class Torch(Record):
 
     def library_folders(self) -> list[str]:
         """Of the wheels that came with it."""
-        nvidia = nvidia_wheels(int(self.cuda.partition(".")[0])) if self.cuda else []
+        nvidia = nvidia_wheels(self.cuda_major) if self.cuda else []
         return [*(f"{wheel}/lib" for wheel in nvidia), *folders_of("dskernels")]
 
     def node(self) -> ThisNode:
-        return ThisNode(Libraries(f"{self.folder}/lib", cache(self.library_folders)), amd=bool(self.hip))
+        return ThisNode(Libraries(f"{self.folder}/lib", cache(self.library_folders)), bool(self.hip), self.cuda_major)
 
 
 @cache

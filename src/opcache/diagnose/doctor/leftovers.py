@@ -17,6 +17,7 @@ from opcache.diagnose.doctor.places import unusable
 from opcache.host import process
 from opcache.host.folder import folder_fault, is_shared, nearest_existing
 from opcache.host.packages import folders_of
+from opcache.model.shell import quoted
 from opcache.model.text import count
 
 
@@ -47,9 +48,7 @@ def examine(case: Case) -> Iterator[Note]:
 
 
 def _removal(path: Path) -> str:
-    import shlex
-
-    return f"When no build is running: rm {'-r ' * path.is_dir()}{shlex.quote(str(path))}"
+    return f"When no build is running: rm {'-r ' * path.is_dir()}{quoted(str(path))}"
 
 
 def _is_used(path: Path, root: Path, torch: Torch) -> bool:
