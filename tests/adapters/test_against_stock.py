@@ -11,7 +11,8 @@ from harness import ROOT
 from projects import Written, changed, draw
 
 CHANGES = 8  # to each project, one at a time
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 200))]
+QUICK = (0, 1, 69, 77)  # 69 has an $ORIGIN runpath, and 77 a conda prefix on CPATH
+SEEDS = [pytest.param(seed, marks=[] if seed in QUICK else [pytest.mark.slow]) for seed in range(200)]
 
 
 @pytest.fixture(scope="module")

@@ -129,7 +129,13 @@ def _answer(folder: str, worker_output: str) -> tuple[dict[str, Any], str]:
 def _include_variables(request: Request, environment: dict[str, str]) -> dict[str, str]:
     """CPATH outranks torch's and Python's headers, so those of its folders that are not in the key go after them."""
     folders = [folder for folder in environment.get("CPATH", "").split(":") if folder.startswith("/")]
-    keyed = [folder for folder in folders if request_half(request.kind).owns(request, f"{os.path.realpath(folder)}/.")]
+
+    def is_keyed(folder: str) -> bool:
+        top = f"{os.path.realpath(folder)}/"  # a conda prefix has files of the user's beside the toolkit's
+        is_used = any(path.startswith(top) for path in request.paths.values())
+        return is_used or request_half(request.kind).owns(request, f"{top}.")
+
+    keyed = list(filter(is_keyed, folders))
     last = [folder for folder in folders if folder not in keyed]
     later = {name: [*last, environment.get(name, "")] for name in ("C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")}
     return {name: ":".join(filter(None, some)) for name, some in {"CPATH": keyed, **later}.items()} if folders else {}
