@@ -124,3 +124,17 @@ def test_the_pth_file_that_a_release_wrote_starts_the_checkout(site, commit, bar
     assert site.call(*bare, python, "job.py", env={"OPCACHE_STORE": None}).result == 3
     site.call(python, "-m", "opcache", "disable")
     assert not written.exists()
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+@pytest.mark.parametrize("job_is_old", [True, False])
+def test_either_side_records_a_job_whose_environment_has_the_other(site, commit, job_is_old):
+    site.extension()
+    job = site.folder / "job.py"
+    job.write_text(f"import opcache\nopcache.activate()\nprint(opcache.__file__)\n{job.read_text()}")
+    old, new = str(release_folder(commit)), str(package_folder("opcache").parent)
+    jobs, warms = (old, new) if job_is_old else (new, old)
+    command = ("env", f"PYTHONPATH={jobs}", "python", "job.py")
+    ran = site.opcache("warm", "--json", "--save-recipe", "job.toml", "--", *command, env={"PYTHONPATH": warms})
+    assert (ran.statuses, f"{jobs}/opcache/__init__.py" in ran.err) == ({"ext": "built"}, True)
+    assert 'name = "ext"' in (site.folder / "job.toml").read_text()

@@ -44,6 +44,8 @@ def entry_of(request: Request, node_folder: str | None = None) -> tuple[str, Any
         return ("launcher", {"triton": triton_version(), **kept}) if request.name == LAUNCHER else None
     derived = ("variables", "shaped_by", "in_build_directory", "origin")
     entry = {name: value for name, value in spec.items() if name not in derived}
+    # The `warm` that reads this may be a release that lacks these keys.
+    entry = {name: value for name, value in entry.items() if value or name not in ("build_directory", "overrides")}
     # load_inline's sources will be gone when the job has ended.
     entry["generated"] = {os.path.basename(path): os.fsdecode(read_bytes(path)) for path in spec["generated"]}
     entry["sources"] = [os.path.basename(path) if path in spec["generated"] else path for path in spec["sources"]]
