@@ -298,3 +298,22 @@ def test_a_computed_include_tells_a_folder_for_quoted_names_from_one_for_all(sit
         site.write(f"{folder}/x.h" if folder in files else f"{folder}/log", "")
     flags = ([f"{option}@/a", "-I@/b"] for option in ("-I", "-iquote"))
     assert len({request(site.folder, sources=["@/src/main.cpp"], extra_cflags=one).key for one in flags}) == 2
+
+
+@pytest.mark.parametrize(
+    ("source", "flags", "read"),
+    [
+        ("main.cpp", "-Wp,-I@/a -I@/b", "b"),
+        ("main.cpp", "-Xpreprocessor -I@/a -I@/b", "b"),
+        ("main.cu", "-I@/a -Xcompiler -I@/b", "b"),
+        ("main.cu", "-I@/a -Xcompiler=-I@/b,-O2", "b"),
+        ("main.cu", "-Xcompiler -fPIC -I@/a -I@/b", "a"),
+    ],
+)
+def test_folders_that_are_passed_on_are_searched_in_the_compilers_order(site, source, flags, read):
+    site.write(source, '#include <x.h>\nasm(".incbin \\"x.bin\\"");')
+    for name in ("a/x.h", "b/x.h", "a/x.bin", "b/x.bin"):
+        site.write(name, name)
+    arguments = {"sources": [f"@/{source}"], "extra_cuda_cflags" if source == "main.cu" else "extra_cflags": [flags]}
+    paths = request(site.folder, **arguments).paths
+    assert (paths["x.h"], paths["x.bin"]) == (str(site.folder / read / "x.h"), str(site.folder / read / "x.bin"))

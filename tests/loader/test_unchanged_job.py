@@ -115,6 +115,12 @@ def test_every_kind_of_load_works_with_a_full_node_folder(site, options):
     assert site.run(under=full(site, options)).result == [1, 2, 3, 4]
 
 
+def test_every_kind_of_load_works_with_nowhere_to_write(site):
+    everything = 'for m in $(findmnt -rno TARGET); do mount -o remount,bind,ro "$m" 2>/dev/null || true; done'
+    ran = site.run(under=site.mounting(everything, "cd $PWD"), env={"OPCACHE_LOG": None})
+    assert ran.result == [1, 2, 3, 4]
+
+
 def test_a_deepspeed_op_loads_with_a_full_node_folder(site):
     site.light_deepspeed()
     site.env["DS_ACCELERATOR"] = "cpu"

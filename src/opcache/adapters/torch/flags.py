@@ -63,19 +63,27 @@ class Flags:
 
     def __init__(self, words: Sequence[str]) -> None:
         self.folders: dict[str, list[str]] = {option: [] for option in (*_FOLDER_OPTIONS.values(), "-Wa,-I")}
+        # Folders that are passed on. nvcc puts those of -Xcompiler before its own, and gcc those of -Wp after.
+        self.first: dict[str, list[str]] = {option: [] for option in self.folders}
+        self.last: dict[str, list[str]] = {option: [] for option in self.folders}
         self.headers: list[str] = []  # included before the source
         self.files: list[str] = []  # objects, static libraries, linker scripts, response files
         self.shared_libraries: list[str] = []  # named by their paths
         self.libraries: list[tuple[str, bool]] = []  # each name of -l, and whether a shared library will do
         text: list[str] = []
-        for option, value in _parsed(words):
-            if option and text[-1:] and text[-1] in _PASSED_ON and not os.path.exists(value):
+        previous = ""
+        for option, word in _parsed(words):
+            passed_on, value = previous in _PASSED_ON or word.startswith(_PASSED_ON), word
+            folders = self.first if passed_on else self.last if previous == "-Xpreprocessor" else self.folders
+            previous = word
+            if option and passed_on and not os.path.exists(value):
                 value, *rest = re.split(r",| +(?=-)", value)  # as in -Xcompiler -I/folder,-O3
                 text += rest
-                self._add_inner_folders(",".join(["", *rest]))
+                self._add_inner_folders(",".join(["", *rest]), folders)
             if option in self.folders:
                 # nvcc takes a list of folders.
-                self.folders[option] += [value] if os.path.isdir(value) else value.split(",")
+                named = [value] if os.path.isdir(value) else value.split(",")
+                (self.folders if option == "-L" else folders)[option] += named
                 text += [option + value] if is_system(value) else []
             elif option:
                 self.headers.append(value)
@@ -84,15 +92,15 @@ class Flags:
                 text.append(value)
             else:
                 text.append("".join(map(self._path_free, _parts(value))))
-                self._add_inner_folders(value)
+                self._add_inner_folders(value, self.last if value.startswith("-Wp,") else folders)
         self.text = shlex.join(text)
         self._add_libraries(words)
 
-    def _add_inner_folders(self, word: str) -> None:
+    def _add_inner_folders(self, word: str, folders: dict[str, list[str]]) -> None:
         """Note the folders among flags that are passed on, as in -Wp,-I/folder."""
         for inner, folder, _, long in re.findall(_INNER_FOLDER, word):
             option = "-Wa,-I" if word.startswith("-Wa,") else inner.rstrip(", ") or "-I"
-            self.folders[option] += [] if option == "-L" else [folder or long]
+            folders[option] += [] if option == "-L" else [folder or long]
 
     def _add_libraries(self, words: Sequence[str]) -> None:
         for_linker = [part for word in words for part in (word.split(",") if word.startswith("-Wl,") else [word])]

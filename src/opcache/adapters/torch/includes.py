@@ -17,6 +17,7 @@ from opcache.adapters.torch import directives
 from opcache.adapters.torch.search import SearchPath
 from opcache.adapters.torch.trees import MAX_FILES, MAX_PAIRS, code_under, large_tree
 from opcache.host.memo import FileMemo
+from opcache.host.memory import name_of
 from opcache.model.errors import Uncacheable
 from opcache.model.request import Digest, digest_of
 
@@ -233,7 +234,7 @@ class Closure:
         place = self._place(path)
         if place not in self._labels:
             real = os.path.join(self._folder(os.path.dirname(path))[2], place[2])
-            stem = place[2] if spelled is None or spelled.startswith("/") else spelled
+            stem = name_of(path) if spelled is None or spelled.startswith("/") else spelled
             label = stem
             while label in self.paths:
                 self._copies[stem] = self._copies.get(stem, 1) + 1

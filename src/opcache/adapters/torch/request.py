@@ -15,6 +15,7 @@ from opcache.adapters.torch.installed import HIPCC_VARIABLES, NVCC_VARIABLES, in
 from opcache.adapters.torch.linking import Libraries
 from opcache.adapters.torch.search import Search
 from opcache.host.memo import FileMemo
+from opcache.host.memory import name_of
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TORCH_EXTENSION, Inputs, Request, digest_of
 from opcache.model.text import some_of
@@ -40,7 +41,7 @@ _UNKEYED = ("verbose", "keep_intermediates", "is_python_module", "extra_sycl_cfl
 
 
 def has_device_code(sources: Sequence[str]) -> bool:
-    return any(source.endswith(_DEVICE_SOURCES) for source in sources)
+    return any(name_of(source).endswith(_DEVICE_SOURCES) for source in sources)
 
 
 def spec_of(arguments: Mapping[str, Any], inline: bool = False, own_folder: bool = False) -> dict[str, Any]:
@@ -128,7 +129,7 @@ def _files(
         closure, labels = Closure(memo, node_folder, spec.get("build_directory", "")), []
         searches: dict[bool, Search] = {}
         for source in spec["sources"]:
-            on_device = spec["with_cuda"] and source.endswith(_DEVICE_SOURCES)
+            on_device = spec["with_cuda"] and name_of(source).endswith(_DEVICE_SOURCES)
             lists = [flags[name] for name in ((_HIPCC if hip else _NVCC) if on_device else _HOST) if name in flags]
             search = searches[on_device] = searches.get(on_device) or Search(lists, searched)
             labels.append(closure.add_source(source, search.path, [name for one in lists for name in one.headers]))

@@ -52,9 +52,12 @@ class Search:
     """The search that some lists of flags, in the order of the command line, and the variables give."""
 
     def __init__(self, lists: Sequence[Flags], variables: Mapping[str, str]) -> None:
-        def given(option: str, *names: str) -> list[str]:
+        direct = [*(flags.first for flags in lists), *(flags.folders for flags in lists)]
+        every = [*direct, *(flags.last for flags in lists)]
+
+        def given(option: str, *names: str, tables: Sequence[Mapping[str, list[str]]] = every) -> list[str]:
             from_environment = [folder for name in names for folder in variables.get(name, "").split(":")]
-            folders = [*(folder for flags in lists for folder in flags.folders[option]), *from_environment]
+            folders = [*(folder for table in tables for folder in table[option]), *from_environment]
             return [os.path.realpath(folder) for folder in folders if folder.startswith("/")]
 
         self._system, self._last = given("-isystem", "CPLUS_INCLUDE_PATH"), given("-idirafter")
@@ -65,7 +68,8 @@ class Search:
         toolkits = tuple(filter(is_toolkit, self._order))
         angled = tuple(folder for folder in self._order if folder in toolkits or may_hold_users(folder))
         mixed = tuple(folder for folder in quoted + angled if folder not in toolkits and holds_toolkit(folder))
-        self.path = SearchPath(quoted, angled, mixed, toolkits, tuple(given("-I") + given("-Wa,-I")))
+        for_assembler = given("-I", tables=direct) + given("-Wa,-I")
+        self.path = SearchPath(quoted, angled, mixed, toolkits, tuple(for_assembler))
 
     def outranked(self, paths: Mapping[str, str]) -> Iterator[str]:
         """Yield the labels of the files in whose place the compiler may read the toolchain's of the same name.
