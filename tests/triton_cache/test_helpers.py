@@ -128,7 +128,7 @@ def kernel_events(site):
 
 @pytest.mark.matrix
 @pytest.mark.every_triton
-@pytest.mark.tritons((3, 0), (99, 0))
+@pytest.mark.tritons((3, 4), (99, 0))  # 3.1, for one, refuses a helper that is not its own
 def test_an_edited_helper_is_compiled_again_by_whatever_route_the_kernel_reaches_it(site, triton, on):
     routes = [1, 2, 3, 4, 5, 6, 8] + ([7, 9, 10, 11] if triton.version == (3, 6) else [])
     env = on("9.0", ROUTES=str(routes))
