@@ -182,7 +182,7 @@ def test_a_toolkit_of_another_major_version_is_passed_over_unless_it_is_insisted
 def codes(site):
     """Return what nvcc was told to make, by the GPU of each build."""
     commands = {m["needs"]["gpu"]: m["provenance"]["commands"][0] for m in site.manifests("ext")}
-    return {gpu: sorted(re.findall(r"code=(\w+)", command)) for gpu, command in commands.items()}
+    return {gpu: sorted(re.findall(r",code=(\w+)", command)) for gpu, command in commands.items()}
 
 
 def test_an_extension_is_compiled_for_the_gpus_that_torch_would_compile_it_for(site):
@@ -201,9 +201,7 @@ def test_an_extension_is_compiled_for_the_gpus_that_torch_would_compile_it_for(s
     assert "built for sm_80; this node has sm_90" in site.miss(env=site.with_gpus("9.0")).err
 
 
-@pytest.mark.matrix
 def test_a_cpp_extension_finds_cudas_headers_and_libraries_in_the_wheels(site):
-    site.env["PATH"] = site.env["PATH"].partition(":")[2]  # no nvcc
     version = "[] { int v = 0; cublasGetProperty(MAJOR_VERSION, &v); return v; }()"
     sources = {
         "blas": module(version, "#include <cuda_runtime.h>\n#include <cublas_v2.h>"),
@@ -219,3 +217,11 @@ def test_a_cpp_extension_finds_cudas_headers_and_libraries_in_the_wheels(site):
     assert "nvidia/nccl/include/nccl.h, which opcache's scan did not find" in ran.err
     site.loader_script("blas", sources=["blas.cpp"], extra_ldflags=["-lcublas"])
     assert site.run().result == installed_torch(None).cuda_major
+
+    # With no toolkit at all, the runtime's headers still work. cuBLAS's need CCCL, which torch does not install.
+    site.env["PATH"] = site.env["PATH"].partition(":")[2]
+    site.write("optional.cpp", "#include <cuda_runtime.h>")
+    site.write("blas.cpp", "#include <cublas_v2.h>")
+    ran = site.opcache("warm", "--recipe", recipe, "--json", *V3, status=1)
+    assert ran.statuses["optional"] == "built"
+    assert ran.statuses["blas"] == "built" or "This looks like cuda-headers-missing" in ran.err
