@@ -55,8 +55,7 @@ def local_lock(path: str, seconds: float, announce: Callable[[str], None]) -> It
         return
     _locks.add(lock)
     try:
-        with suppress(OSError):
-            _acquire(lock, seconds, announce)
+        _acquire(lock, seconds, announce)
         yield
     finally:
         with suppress(OSError):  # closing is not enough if native code has forked meanwhile
@@ -83,9 +82,12 @@ def _acquire(lock: Descriptor, seconds: float, announce: Callable[[str], None]) 
             return
         except BlockingIOError:
             waited = time.monotonic() - start
+        except OSError:  # not around the wait, where the job's own alarm may raise TimeoutError
+            return
         if waited >= seconds:
             return
         if waited >= PATIENCE and not announced:
             announced = True
-            announce(os.pread(lock.fileno(), 12, 0).decode(errors="replace").strip())
+            with suppress(OSError):
+                announce(os.pread(lock.fileno(), 12, 0).decode(errors="replace").strip())
         time.sleep(min(0.002 + waited / 10, 0.1))

@@ -163,13 +163,12 @@ def bounded(seconds: float, path: str, touch: Callable[[], object], tell: Callab
             return str(error.strerror or error).lower()
         return None
 
-    began = time.monotonic()
     try:
         return within(seconds, attempt, lambda: tell(f"waiting up to {seconds:g} s for {path}"))
     except TimeoutError as error:
-        if time.monotonic() - began < seconds:  # the job's own alarm has raised it
+        if error.errno is None:  # the job's own alarm has raised it
             raise
-        return str(error)
+        return error.strerror
 
 
 def _mark(key: str, targets: Sequence[Target]) -> str:

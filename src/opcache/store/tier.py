@@ -119,7 +119,9 @@ class Tier:
         self._prepare()
         try:
             result = within(seconds, call, lambda: self._slow(seconds))
-        except TimeoutError:
+        except TimeoutError as error:
+            if error.errno is None:  # the job's own alarm has raised it, and the store may be well
+                raise
             verb = "write to" if writing else "read"
             message, waited = f"cannot {verb} the store {self.location}: no answer within {seconds:g} s", timeout
         except StoreDown as error:
