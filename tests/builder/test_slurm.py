@@ -12,7 +12,7 @@ from opcache.builder.slurm import partition
 from opcache.builder.slurm.kinds import Node, kinds_of
 from opcache.builder.slurm.options import Options
 from opcache.cli.parser import parse
-from opcache.host import cpu
+from opcache.host import cpu, features
 from opcache.model.errors import UsageError
 
 pytestmark = pytest.mark.xdist_group("slurm")
@@ -68,6 +68,13 @@ def test_a_constraint_narrows_the_targets_and_a_gpu_is_asked_for_where_there_is_
     """)
     assert site.call(*slurm.inside, "python", "job.py", env=site.with_gpus("9.0")).result == ["9.0"]
     assert "gres:gpu:h100:1" in site.call(*slurm.inside, "squeue", "--states=all", "-ho", "%b").out
+
+
+def test_each_kind_is_built_for_with_the_features_that_the_code_names(site, warm):
+    site.write("src/ext.cpp", module(7, "#ifdef __AES__\n#endif"))
+    own = features.description(cpu.levels()[-1], ["aes"], features.here)
+    targets = warm("--dry-run", "--slurm").json["requests"][0]["targets"]
+    assert sorted(target["cpu"] for target in targets) == sorted({"x86-64-v2+noaes", own})
 
 
 def test_like_nodes_get_one_visit(warm):

@@ -43,6 +43,7 @@ def warm_selected(
             cluster = slurm.partition
         # The sources that a recipe generates must lie where the tasks can read them.
         wants = select(selectors, slurm.folder if slurm else node_folder, False, lines.say, cluster)
+        wants = list(map(cluster.narrowed, wants)) if cluster else wants
         return Builder(settings, open_stores(settings, lines.say), node_folder, lines, slurm).warm(
             wants, dry_run, force
         )

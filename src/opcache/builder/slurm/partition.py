@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import re
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
 
 from opcache.builder.slurm.kinds import Node, kinds_of
 from opcache.builder.slurm.queue import Queue, Refusal, Task, ask
-from opcache.host import cpu
+from opcache.host import cpu, features
 from opcache.host.capacity import MEMORY_PER_JOB
 from opcache.model.errors import BuildError, UsageError
-from opcache.model.target import Target, join_gpus
+from opcache.model.request import DEEPSPEED_OP
+from opcache.model.target import Target, join_gpus, level_of
 from opcache.model.text import count, some_of, suggestion
+from opcache.recipes.want import Want
 
 _MOST_CPUS = 4  # an op has few files
 _USABLE = ("alloc", "comp", "idle", "mix", "plnd", "resv")
@@ -28,6 +31,20 @@ class Partition:
         if True not in self._visited and with_gpus not in self._visited:
             self._visited[with_gpus] = self._visit(with_gpus)
         return self._visited[max(self._visited)]
+
+    def narrowed(self, want: Want) -> Want:
+        """Keep only those features of the visited CPUs that the code names, so that like kinds share a build."""
+        request, visited = want.request, {target.cpu for some in self._visited.values() for target in some}
+        is_native = request.kind == DEEPSPEED_OP or any("=native" in value for value in request.inputs.fields.values())
+
+        def narrow(described: str | None) -> str | None:
+            if described is None or described not in visited:
+                return described
+            level = level_of(described)
+            named = features.mentioned(request, request.paths.values(), level) if is_native else ()
+            return features.description(level, (name for name, _ in named), partial(features.of, described))
+
+        return replace(want, targets=list(dict.fromkeys(one._replace(cpu=narrow(one.cpu)) for one in want.targets)))
 
     def resources(self) -> list[str]:
         """Options for a building task that every node can meet, where the user has given none."""
@@ -84,7 +101,7 @@ class Partition:
             machine, target = value
             if machine != cpu.machine():
                 raise UsageError(f"{some_of(visits[task])}: {machine}, and this Python is for {cpu.machine()}")
-            queue.say(f"{some_of(visits[task])}: {target.label()}")
+            queue.say(f"{some_of(visits[task])}: {target._replace(cpu=level_of(target.cpu)).label()}")
             targets.add(target)
             answered.update(visits[task])
         problems = [f"cannot learn the hardware of {some_of(names)}: {reason}" for names, reason in failures]
@@ -124,7 +141,7 @@ def look(with_gpus: bool) -> tuple[str, Target]:
     from opcache.adapters.torch.installed import torch_if_any
 
     gpus = torch_if_any(None).node().gpus() if with_gpus else None
-    return cpu.machine(), Target(cpu.levels()[-1], join_gpus(gpus or ()))
+    return cpu.machine(), Target(features.this_cpu(), join_gpus(gpus or ()))
 
 
 def _sinfo(columns: str, *options: str) -> list[list[str]]:
