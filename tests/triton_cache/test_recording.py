@@ -27,3 +27,11 @@ def test_a_kernel_that_triton_refuses_is_no_failure_of_the_recording(site, on):
     """
     site.script(launching(refused, "0"))
     assert "scale" not in site.record(env=on("8.0")).statuses
+
+
+def test_a_recording_starts_with_an_empty_inductor_cache_and_a_job_keeps_its_own(site, on):
+    own = site.write("inductor/graph", "").parent
+    site.script("import triton\nresult(os.listdir(os.environ['TORCHINDUCTOR_CACHE_DIR']))")
+    env = on("8.0", TORCHINDUCTOR_CACHE_DIR=str(own))
+    assert site.opcache("warm", "--", "python", "job.py", env=env).result == []
+    assert site.run(env=env).result == ["graph"]

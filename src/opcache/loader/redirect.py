@@ -19,10 +19,13 @@ def redirect(node_folder: str | None, sources: Sequence[str], recording: str | N
         return None
     # Upstream loads whatever it finds in these folders, so nothing that could not run here may share them.
     scope = [EXTENSION_SUFFIXES[0], torch_if_any(node_folder).build, *sources]
+    caches = {"TORCH_EXTENSIONS_DIR": "torch_extensions", "TRITON_CACHE_DIR": "triton"}
     if folders_of("triton"):
         from opcache.adapters.triton.installed import installation_stamp
 
         scope.append(installation_stamp())
+        if recording:  # a graph that Inductor has cached asks for no kernels
+            caches["TORCHINDUCTOR_CACHE_DIR"] = "inductor"
     with suppress(ValueError, OSError):
         scope.append(str(os.confstr("CS_GNU_LIBC_VERSION")))
     # A recording must see every request, so it starts with nothing.
@@ -30,7 +33,7 @@ def redirect(node_folder: str | None, sources: Sequence[str], recording: str | N
     if recording:
         mark_in_use(recording)
     mark_in_use(root)
-    for variable, name in (("TORCH_EXTENSIONS_DIR", "torch_extensions"), ("TRITON_CACHE_DIR", "triton")):
+    for variable, name in caches.items():
         with suppress(OSError):
             make_private(f"{root}/{name}")
             os.environ[variable] = f"{root}/{name}"
