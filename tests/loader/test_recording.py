@@ -202,3 +202,14 @@ def test_a_shared_folder_that_stops_answering_holds_up_neither_the_job_nor_warm(
     assert "cannot report to `opcache warm`" in ran.err
     assert "reports may be lost: cannot read" in ran.err
     assert recipe.read_text() == EARLIER
+
+
+def test_a_closed_stream_changes_neither_the_status_nor_the_json(site):
+    site.call("sh", "-c", "opcache warm -- true >&-")
+    assert site.call("sh", "-c", "opcache warm --json -- echo noise 2>&-").json["exit_status"] == 0
+
+
+def test_a_full_node_folder_does_not_stop_a_recording(site):
+    full = site.mounting(f"mount -t tmpfs -o size=4k,mode=700 none {site.node}", f"echo > {site.node}/filler")
+    ran = site.call(*full, "opcache", "warm", "--json", "--", "true", env={"TMPDIR": str(site.folder)})
+    assert ran.json["exit_status"] == 0

@@ -22,7 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     settings.limit_waits(loader.saved)
     try:
         status: int = import_module(f"{__name__}.{arguments.name}").run(arguments)
-        sys.stdout.flush()
+        if sys.stdout:  # None if it was closed
+            sys.stdout.flush()
         return status
     except OpcacheError as error:
         say(str(error))

@@ -169,7 +169,9 @@ def _save(seen: Collected, path: str, unfinished: str | None, seconds: float, no
 
 def _run(command: list[str], environment: dict[str, str], keep_stdout: bool) -> int:
     try:
-        job = subprocess.Popen(command, env=environment, stdout=sys.stderr if keep_stdout else None)
+        job = subprocess.Popen(
+            command, env=environment, stdout=(sys.stderr or subprocess.DEVNULL) if keep_stdout else None
+        )
     except (OSError, ValueError) as error:
         raise cannot_start(command[0], error) from None
     try:

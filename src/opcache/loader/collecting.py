@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from opcache.builder.report import PLANNED, merged
-from opcache.host.folder import scratch_folder
+from opcache.host.folder import folder_with_room, scratch_folder
 from opcache.loader.activation import RECORDING
 from opcache.loader.events import parse_lines
 from opcache.loader.recording import MOST_SECONDS, OPTIONS_FILE, PLAN, Plan, bounded
@@ -96,7 +96,7 @@ def collector(
     Which folder the job's nodes share is not known here. So unless the user has `named` one, each `likely` one gets a
     folder, which stays empty if the job has no need of it.
     """
-    with scratch_folder(node_folder) as local:
+    with scratch_folder(folder_with_room(node_folder)) as local:
         made = Collector(local, plan, min(seconds, MOST_SECONDS), say)
         try:
             for parent in dict.fromkeys(map(os.path.abspath, [named] if named else likely)):
