@@ -13,6 +13,7 @@ from opcache.adapters.torch.folders import is_toolkit, is_toolkits
 from opcache.adapters.torch.request import request_for, spec_of
 from opcache.host.memo import read_bytes
 from opcache.model.errors import Uncacheable
+from opcache.model.links import relinked
 
 
 def request(folder, **arguments):
@@ -191,6 +192,13 @@ def test_the_scan_finds_just_what_gcc_reads_in_a_random_tree(site, seed):
     assert set(request(site.folder, extra_cflags=flags).paths.values()) == {word for word in read if word[0] == "/"}
 
 
+TWO_VERSIONS = """
+int old(void) { return 1; }
+int new(void) { return 2; }
+asm(".symver old, g@V1; .symver new, g@@V2");
+"""
+
+
 def shared_library(site, name, source="int g(void) { return 1; }", *flags):
     site.call("gcc", "-shared", "-fPIC", site.write("g.c", source), "-o", site.write(name, ""), *flags)
 
@@ -200,26 +208,54 @@ def shared_library(site, name, source="int g(void) { return 1; }", *flags):
     [
         ("int g(void) { return 2; }", [], False),
         ("int g(void) { return 1; }", ["-Wl,-soname,libdep.so.2"], True),
-        ("int g(void) { return 1; }", ["-Wl,-soname,libdep.so.1,--default-symver"], True),
-        ("int h(void) { return 1; }", [], True),
+        ("int g(void) { return 1; } int h(void) { return 1; }", [], False),
+        (TWO_VERSIONS, ["-Wl,--version-script=versions"], True),
     ],
 )
 @pytest.mark.parametrize("link", ["-L@/lib -ldep", "-L@/lib -l:libdep.so", "-Wl,-Llib,-ldep", "@/lib/libdep.so"])
-def test_a_shared_library_is_keyed_by_what_the_linker_takes_from_it(site, link, source, flags, changes):
+def test_a_shared_library_is_matched_by_what_the_linker_takes_from_it(site, link, source, flags, changes):
     site.write("main.cpp", "")
     shared_library(site, "lib/libdep.so", "int g(void) { return 1; }", "-Wl,-soname,libdep.so.1")
-    before = request(site.folder, extra_ldflags=[link]).key
+    site.write("versions", "V1 {}; V2 {} V1;")
+    before = request(site.folder, extra_ldflags=[link])
     shared_library(site, "lib/libdep.so", source, "-Wl,-soname,libdep.so.1", *flags)
-    assert (request(site.folder, extra_ldflags=[link]).key != before) is changes
+    after = request(site.folder, extra_ldflags=[link])
+    assert after.key == before.key
+    for noted in (before.links, {}):  # a build of 71ab61f's notes none
+        assert bool(relinked(noted, {"libdep.so.1": ()}, after.links)) is changes
+
+
+def test_among_several_libraries_it_matters_which_one_has_a_symbol(site):
+    site.write("main.cpp", "")
+    shared_library(site, "lib/liba.so", "int f(void) { return 1; }")
+    shared_library(site, "lib/libb.so")
+    before = request(site.folder, extra_ldflags=["-L@/lib -la -lb"])
+    shared_library(site, "lib/liba.so", "int f(void) { return 1; } int g(void) { return 2; }")
+    assert relinked(before.links, {"libb.so": ()}, request(site.folder, extra_ldflags=["-L@/lib -la -lb"]).links)
+
+
+def test_a_build_fits_where_its_library_is_only_for_run_time_but_not_where_another_would_be_linked(site):
+    def fits(flags):
+        here = request(site.folder, extra_ldflags=[flags])
+        assert here.key == built.key
+        return relinked(built.links, {}, here.links) is None
+
+    site.write("main.cpp", "")
+    shared_library(site, "lib/libresolv.so", "", "-Wl,-soname,libresolv.so.7")  # the system has a libresolv too
+    shared_library(site, "lib/libdep.so")
+    built = request(site.folder, extra_ldflags=["-L@/lib -lresolv"])
+    assert not fits("-L@/absent -lresolv")
+    built = request(site.folder, extra_ldflags=["-L@/lib -ldep"])
+    assert fits("-L@/absent -ldep")
 
 
 @pytest.mark.parametrize("link", ["-Wl,-Bstatic -ldep -Wl,-Bdynamic", "-lcuda", "-lgomp"])
 def test_a_shared_library_that_is_not_linked_or_is_the_toolchains_stays_out_of_the_key(site, link):
     site.write("main.cpp", "")
-    before = request(site.folder, extra_ldflags=["-L@/lib", link]).key
+    before = request(site.folder, extra_ldflags=["-L@/lib", link]).variant
     for name in ("dep", "cuda", "gomp"):
         shared_library(site, f"lib/lib{name}.so")
-    assert request(site.folder, extra_ldflags=["-L@/lib", link]).key == before
+    assert request(site.folder, extra_ldflags=["-L@/lib", link]).variant == before
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,8 @@ NATIVE = f"""
     import opcache
     from deepspeed.ops.op_builder import CPUAdamBuilder
     from torch.utils.cpp_extension import load, load_inline
-    own = load("ext", ["src/ext.cpp"], extra_cflags=["-march=native"], extra_include_paths=["include"])
+    link = [f"-L{{os.getcwd()}} -ldep -Wl,-rpath,{{os.getcwd()}}"]
+    own = load("ext", ["src/ext.cpp"], ["-march=native"], extra_ldflags=link, extra_include_paths=["include"])
     inline = load_inline("inline", {module(6)!r}, no_implicit_headers=True)
     result([opcache.__file__, CPUAdamBuilder().load().value(), own.value(), inline.value()])
 """
@@ -26,8 +27,9 @@ class Cluster:
     def __init__(self, site, commit):
         self.site, self.release, triton = site, release_folder(commit), Triton()
         site.light_deepspeed()
-        site.write("include/value.h", "#define FROM_HEADER 5")
-        site.write("src/ext.cpp", module("FROM_HEADER", "#include <value.h>"))
+        site.write("include/value.h", '#define FROM_HEADER 3\nextern "C" int dep();')
+        site.write("src/ext.cpp", module("FROM_HEADER + dep()", "#include <value.h>"))
+        site.call("gcc", "-shared", site.write("dep.c", "int dep(void) { return 2; }"), "-o", "libdep.so")
         site.script(NATIVE, "native.py")
         site.script(launching("scale[(1,)](x, 20, 2.0, BLOCK=32)"), "kernel.py")
         site.before_on("PYTHONPATH", ROOT / "tests/data")

@@ -71,7 +71,7 @@ def jobs_for(
             progress.chose(toolchain)
             groups.setdefault((toolchain, request.kind, request.uses_gpu), []).append(task)
 
-    jobs: dict[tuple[str, Target], Job] = {}
+    jobs: dict[tuple[object, Target], Job] = {}
     for (toolchain, *_), tasks in groups.items():
         environment = {**toolchain.environment(process.clean_environment()), "TMPDIR": scratch}
         output = _run_worker(tasks, environment, settings.build_timeout)
@@ -97,7 +97,7 @@ def jobs_for(
                 continue
             # Targets that differ only in what the code does not depend on share one build.
             shared = job.target._replace(cpu=job.target.cpu and task.target.cpu)
-            jobs.setdefault((job.request.key, shared), job).results.append(task.result)
+            jobs.setdefault((job.request.variant, shared), job).results.append(task.result)
     return list(jobs.values())
 
 

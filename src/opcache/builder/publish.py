@@ -26,7 +26,9 @@ def publish(job: Job, stores: Sequence[Store], sign_key: str | None, torch: Torc
     audit(job)
     try:
         binary = read_bytes(f"{job.folder}/{job.output}")
-        needs = Needs(job.target, job.exact_gpu, *linked_libraries(binary), job.cpu_features, job.ptx)
+        needs = Needs(
+            job.target, job.exact_gpu, *linked_libraries(binary), job.cpu_features, job.ptx, job.request.links
+        )
     except (OSError, ELFError) as error:
         raise BuildError(f"not published: the linker left no usable {job.output} ({error})") from None
     provenance = {

@@ -24,8 +24,12 @@ def defined_versions(path: str) -> frozenset[str] | None:
     return _parsed(path, lambda read, sections: frozenset(_versions(read, sections).values()))
 
 
-def interface(path: str) -> str | None:
-    """Return the soname and a digest of the exported symbols: all that a linker takes from the library."""
+def interface(path: str) -> tuple[str, list[str], str, str] | None:
+    """Return all that a linker takes from the library.
+
+    That is its soname, the versions that hold an outdated form of a symbol, a digest of the present forms of those
+    symbols, and a digest of all that it exports.
+    """
     return _parsed(path, _interface)
 
 
@@ -60,7 +64,7 @@ def _versions(read: Read, sections: list[Section]) -> dict[int, str]:
     return names
 
 
-def _interface(read: Read, sections: list[Section]) -> str:
+def _interface(read: Read, sections: list[Section]) -> tuple[str, list[str], str, str]:
     by_kind = {section[0]: section for section in sections}
 
     def content(section: Section) -> bytes:
@@ -79,5 +83,16 @@ def _interface(read: Read, sections: list[Section]) -> str:
         if section and not index & _HIDDEN  # defined here, in the version that a new link gets
     )
     tags = dict(struct.iter_unpack("=qQ", content(by_kind[_SHT_DYNAMIC])))
-    soname = text(tags[_DT_SONAME]) if _DT_SONAME in tags else "no soname"
-    return f"{soname}, symbols {digest_of(ascii(exported).encode())[:16]}"
+    outdated = {
+        (text(name), versions.get(index & ~_HIDDEN, ""))
+        for (name, _, section, _), index in zip(symbols, indices)
+        if section and index & _HIDDEN
+    }
+    replaced = {name for name, _ in outdated}
+    present = [symbol for symbol in exported if symbol[0] in replaced]
+    return (
+        text(tags[_DT_SONAME]) if _DT_SONAME in tags else "",
+        sorted({version for _, version in outdated}),
+        digest_of(ascii(present).encode())[:16] if outdated else "",
+        digest_of(ascii(exported).encode())[:16],
+    )

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opcache.model.errors import Damaged, NewerFormat
+from opcache.model.links import Link
 from opcache.model.record import Record
 from opcache.model.request import Digest, Inputs, Key
 from opcache.model.target import Target, is_gpu, split_gpus
@@ -68,6 +69,7 @@ class Needs(Record):
     # Each CPU feature that decides its code, and whether it was compiled with it.
     cpu_features: Mapping[str, bool] = {}
     ptx: Sequence[str] | None = None  # of an extension: the GPUs for which it holds PTX, if that was noted
+    links: Mapping[str, Link] = {}  # what its `-l` flags resolved to
 
 
 class Manifest(Record):
@@ -99,6 +101,7 @@ class Manifest(Record):
                 "runpath": needs.runpath,
                 **({"cpu_features": needs.cpu_features} if needs.cpu_features else {}),
                 **({} if needs.ptx is None else {"ptx": needs.ptx}),
+                **({"links": {name: list(link[:2]) for name, link in needs.links.items()}} if needs.links else {}),
             },
             "files": self.files,
             "main": self.main,
@@ -131,7 +134,8 @@ class Manifest(Record):
         _require_text(*(part for part in target if part is not None))
         features = {name: bool(used) for name, used in needs.get("cpu_features", {}).items()}
         ptx = tuple(needs["ptx"]) if "ptx" in needs else None
-        _require_text(*ptx or ())
+        links = {name: Link(choice, detail) for name, (choice, detail) in needs.get("links", {}).items()}
+        _require_text(*ptx or (), *(text for link in links.values() for text in link[:2]))
         if not all(map(is_gpu, split_gpus(target.gpu))):
             raise ValueError(f"unknown GPU {target.gpu!r}")
         if raw["main"] not in files or any("/" in name or name in _RESERVED for name in files):
@@ -139,7 +143,7 @@ class Manifest(Record):
         return cls(
             Inputs(raw["kind"], raw["name"], raw["fields"], raw["sources"]),
             raw["key"],
-            Needs(target, bool(needs["exact_gpu"]), libraries, tuple(needs["runpath"]), features, ptx),
+            Needs(target, bool(needs["exact_gpu"]), libraries, tuple(needs["runpath"]), features, ptx, links),
             files,
             raw["main"],
             dict(raw["provenance"].items()),

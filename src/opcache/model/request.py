@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NewType
 
+from opcache.model.links import Link
 from opcache.model.record import Record
 
 Key = NewType("Key", str)  # of a request's inputs
@@ -46,6 +47,7 @@ class Request(Record):
     paths: Mapping[str, str]  # where each source is here, by its label
     uses_gpu: bool  # False if it certainly has no device code
     gpu_list: Sequence[str] = ()  # the only GPUs that the job has it compiled for, as in `8.0` or `9.0+PTX`
+    links: Mapping[str, Link] = {}  # what its `-l` flags resolve to here
 
     @property
     def kind(self) -> str:
@@ -54,6 +56,11 @@ class Request(Record):
     @property
     def name(self) -> str:
         return self.inputs.name
+
+    @property
+    def variant(self) -> tuple[object, ...]:
+        """What two requests must share for one build to answer both."""
+        return (self.key, *self.links.items())
 
     @property
     def origin(self) -> str:

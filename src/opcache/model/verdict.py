@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from opcache.model.build import Build, Manifest, Needs, folder_of
 from opcache.model.errors import Damaged, NewerFormat, Untrusted
+from opcache.model.links import relinked
 from opcache.model.record import Record
 from opcache.model.request import TORCH_EXTENSION, Request
 from opcache.model.target import (
@@ -66,10 +67,13 @@ def judge(build: Build, manifest: Manifest, request: Request, node: Node, will_o
         return Verdict(build, manifest, INPUTS, "; ".join(found), (len(found),))
 
     verdict = judge_target(build, manifest, node, request.gpu_list)
-    if not verdict.accepted or (will_open and manifest.is_library):
+    if not verdict.accepted:
         return verdict
-    lacking = lacking_library(manifest.needs._replace(runpath=request.expanded(manifest.needs.runpath)), node)
-    return Verdict(build, manifest, LIBRARY, lacking) if lacking else verdict
+    needs = manifest.needs._replace(runpath=request.expanded(manifest.needs.runpath))
+    reason = relinked(needs.links, needs.libraries, request.links)
+    if reason or not (will_open and manifest.is_library):
+        reason = lacking_library(needs, node) or reason
+    return Verdict(build, manifest, LIBRARY, reason) if reason else verdict
 
 
 def judge_name(build: Build, node: Node) -> Verdict:

@@ -67,8 +67,8 @@ def select(
         if asked or some:
             source = "--gpu" if flags[0] or not some else f"the gpu of {some[0].label}"
             for want in _wants(asked, some, targets.Choice(*named, this_node, cluster, source), node_folder, say):
-                first = wants.setdefault(want.request.key, want)
-                wants[want.request.key] = replace(first, targets=list(dict.fromkeys([*first.targets, *want.targets])))
+                first = wants.setdefault(variant := want.request.variant, want)
+                wants[variant] = replace(first, targets=list(dict.fromkeys([*first.targets, *want.targets])))
     return list(wants.values())
 
 

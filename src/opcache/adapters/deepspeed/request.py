@@ -35,14 +35,15 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
     found = {**torch.device_variables(), **variables(["DS_DEBUG_CUDA_BUILD"])} if on_gpu else {}
     fields = {**torch.fields(), "deepspeed": deepspeed_version(root), "accelerator": spec["accelerator"], **found}
     paths, spec = {label: f"{root}/{label}" for label in sources}, {**spec, "variables": found}
+    links = {}
     if any("-" in value or "@" in value for value in (*found.values(), *map(_after_a_space, _COMPILERS))):
         from opcache.adapters.torch.overrides import beside_an_op
 
         added = beside_an_op(found, on_gpu and not torch.hip, node_folder)
-        fields, spec = {**fields, **added.fields}, {**spec, **added.spec}
+        fields, spec, links = {**fields, **added.fields}, {**spec, **added.spec}, added.links
         sources, paths = {**added.sources, **sources}, {**added.paths, **paths}
     inputs = Inputs(DEEPSPEED_OP, spec["name"], fields, sources)
-    return Request(inputs, inputs.key(), spec, paths, on_gpu)
+    return Request(inputs, inputs.key(), spec, paths, on_gpu, links=links)
 
 
 def _after_a_space(variable: str) -> str:

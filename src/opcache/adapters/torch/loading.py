@@ -16,12 +16,13 @@ from opcache.host.folder import replace_file
 from opcache.host.memo import read_bytes
 from opcache.host.memory import is_in_memory, is_lost
 from opcache.model.errors import Uncacheable
-from opcache.model.request import TORCH_EXTENSION, Key, Request
+from opcache.model.request import TORCH_EXTENSION, Request
 
 if TYPE_CHECKING:
     from opcache.adapters.protocol import Resolver
 
-_loaded: dict[str, dict[Key, tuple[str, str]]] = {}  # by name and key: the name that it was built under, and its path
+# By name and variant: the name that it was built under, and its path.
+_loaded: dict[str, dict[tuple[object, ...], tuple[str, str]]] = {}
 
 
 def load(
@@ -61,12 +62,13 @@ def _load_library(path: str) -> None:
 
 
 def _resolved(request: Request, resolver: Resolver) -> tuple[str, str]:
-    earlier, key = _loaded.setdefault(request.name, {}), request.key
+    earlier, key = _loaded.setdefault(request.name, {}), request.variant
     if key in earlier and request.spec["is_standalone"] and is_lost(earlier[key][1]):  # a library stays mapped
         del earlier[key]
     if key not in earlier:
-        if earlier and _registers_operators(request):
-            # Their namespace may be its name, and a second of one name aborts the process: rename it as torch does.
+        # Rename it as torch does if its name may be a namespace of operators, of which a second aborts the process.
+        # Also if only its libraries differ from an earlier one's, so that a recording lists both.
+        if earlier and (_registers_operators(request) or any(request.key in other for other in earlier)):
             request = request_for({**request.spec, "name": f"{request.name}_v{len(earlier)}"}, resolver.node_folder)
         earlier[key] = request.name, resolver.resolve(request)
     return earlier[key]

@@ -17,6 +17,7 @@ from opcache.adapters.torch.includes import Closure
 from opcache.adapters.torch.linking import Libraries
 from opcache.adapters.torch.search import Search
 from opcache.host.memo import FileMemo
+from opcache.model.links import Link
 from opcache.model.record import Record
 from opcache.model.request import Digest
 
@@ -67,6 +68,7 @@ class Addition(Record):
     sources: dict[str, Digest]
     paths: dict[str, str]
     spec: dict[str, Any]
+    links: dict[str, Link]
 
 
 def beside_an_op(device_variables: Mapping[str, str], with_nvcc: bool, node_folder: str | None) -> Addition:
@@ -80,9 +82,8 @@ def beside_an_op(device_variables: Mapping[str, str], with_nvcc: bool, node_fold
         for file in [*(file for one in lists for file in (*one.files, *libraries.static(one))), *libraries.files]:
             closure.add_input(file)
     fields.update({"includes": closure.wiring()} if closure.paths else {})
-    fields.update({"shared libraries": ", ".join(libraries.choices)} if libraries.choices else {})
     spec = {"overrides": overridden, "shaped_by": {name: os.environ[name] for name in overridden}}
-    return Addition(fields, closure.digests, closure.paths, spec)
+    return Addition(fields, closure.digests, closure.paths, spec, libraries.links)
 
 
 def _path_free(folder: str) -> str | None:

@@ -111,7 +111,8 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
         "shaped_by": {name: os.environ[name] for name in (*_SEARCH_VARIABLES, *in_variables) if os.environ.get(name)},
     }
     inputs = Inputs(TORCH_EXTENSION, spec["name"], {k: v for k, v in fields.items() if v}, closure.digests)
-    return architectures.completed(Request(inputs, inputs.key(), {**spec, **more}, closure.paths, with_cuda))
+    request = Request(inputs, inputs.key(), {**spec, **more}, closure.paths, with_cuda, links=libraries.links)
+    return architectures.completed(request)
 
 
 def _files(
@@ -138,11 +139,7 @@ def _files(
             *libraries.files,
         ]:
             closure.add_input(file)
-    fields = {
-        "sources": " ".join(labels),
-        "includes": closure.wiring(),
-        "shared libraries": ", ".join(libraries.choices),
-    }
+    fields = {"sources": " ".join(labels), "includes": closure.wiring()}
     if outranked := sorted({label for search in searches.values() for label in search.outranked(closure.paths)}):
         digest = digest_of(os.fsencode("\0".join(outranked)))[:16]
         fields["headers searched after the toolchain's"] = f"{some_of(outranked)} ({digest})"
