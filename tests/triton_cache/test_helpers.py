@@ -259,3 +259,15 @@ def test_kernels_with_no_helper_keep_the_keys_of_each_release(site, on, commit):
     site.new_node()
     assert site.run(env=on("9.0")).result != theirs
     assert kernel_events(site) == [("kernel", "hit"), ("fill", "hit")]
+
+
+@pytest.mark.matrix
+def test_a_helper_may_hold_one_of_tritons_enums(site, triton, on):
+    site.script("""
+        import triton.language as tl
+        from opcache.adapters.triton.fingerprint import fingerprint
+        modes = (tl.PropagateNan.ALL, tl.PropagateNan.NONE, tl.PropagateNan.ALL)
+        result([fingerprint("helper", lambda mode=mode: mode) for mode in modes])
+    """)
+    first, other, again = site.call("python", "job.py", env=on("9.0")).result
+    assert first == again != other

@@ -11,6 +11,7 @@ from opcache.toolchain.march import cpu_flags
 from opcache.toolchain.parts import Compiler
 
 _NATIVE_CPU = re.compile(r"-m(?:arch|cpu)=native\b((?:\+[\w-]+)*)")
+_FEATURE_FLAG = re.compile(r"(?<![\w/.-])-m(?:no-)?(?:avx|s?sse|aes|pclmul|fma|f16c|xsave|amx)[\w.-]*")
 _NATIVE_GPU = re.compile(r"(?<![\w-])(?:-arch|--gpu-architecture|--offload-arch|--amdgpu-target)[= ]native\b")
 _NAMES_GPU = re.compile(r"(?<![\w-])--?(gencode|generate-code|arch|gpu-architecture|offload-arch|amdgpu-target)\b")
 
@@ -27,6 +28,9 @@ def retarget(text: str, target: Target, compiler: Compiler, nvcc: bool, features
         kept = [name for name in features if not re.search(rf"-mno-{name}(?![\w-])", text)]
         kept = [] if re.search(r"-march=(?!native)", text[native.end() :]) else kept
         march, *rest = cpu_flags(level_of(target.cpu or cpu.levels()[0]), kept, compiler)
+        # An earlier -mno-avx512f outranks `native`, so it must outrank the features that build on it too.
+        earlier = _FEATURE_FLAG.findall(text, 0, native.start())
+        rest += earlier if kept and any(flag.startswith("-mno-") for flag in earlier) else []
         # nvcc hands these to the host compiler as one comma-separated argument.
         return ("," if nvcc else " ").join([march + native[1], *rest])
 

@@ -52,6 +52,11 @@ def key_fields(spec: Mapping[str, Any]) -> dict[str, str]:
 def completed(request: Request) -> Request:
     """Return the request with its list of GPUs, and with the variable that a miss's command must repeat."""
     spec = request.spec
+    recorded, plain = spec.get("specific_gpus", ()), list(filter(_is_plain, spec_entries()["specific_gpus"]))
+    if request.uses_gpu and plain and not any(map(_is_plain, recorded)):
+        # A recipe may not record the list. The job then most likely has this process's, which changes no key.
+        spec = {**spec, "specific_gpus": sorted([*recorded, *plain])}
+        request = request._replace(spec=spec)
     if not (request.uses_gpu and spec.get("specific_gpus")):
         return request
     if torch_chooses(request):
@@ -60,6 +65,10 @@ def completed(request: Request) -> Request:
     if os.environ.get(VARIABLE):
         request = request._replace(spec={**spec, "shaped_by": {**spec["shaped_by"], VARIABLE: os.environ[VARIABLE]}})
     return request
+
+
+def _is_plain(entry: str) -> bool:
+    return entry.removesuffix(PTX)[-1:].isdigit()
 
 
 def torch_chooses(request: Request) -> bool:

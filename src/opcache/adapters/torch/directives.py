@@ -22,7 +22,7 @@ _TEST = rb"__has_(include_next|include|embed)[ \t]*\("
 _DIRECTIVE = rb"(?:^[ \t]*(?:#|%:)" + _INCLUDE + b"|" + _TEST + b")" + _NAME + rb"""|\.incbin[ \t]+\\"([^"\\]+)"""
 _SPACE = rb"(?:[ \t]|\\t)*"
 _ASSEMBLER = (
-    rb"(?i)(?:(?<![\w)\]])|(?<=\\[nt]))\.(?:incbin\b|include(?=" + _SPACE + rb"""\\?"|[ \t]+\\\w))"""
+    rb"(?i)(?:(?<![\w)\]])|(?<=\\[nt]))\.(?:incbin\b|include(?!\"\s*[),;])(?=" + _SPACE + rb"""\\?"|[ \t]+\\\w))"""
     rb"(?:" + _SPACE + rb"""(?:\\"([^"\\\n]+)\\"|"([^"\\\n]+)"))?"""
 )
 

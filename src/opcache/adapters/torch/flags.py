@@ -27,7 +27,8 @@ _HEADER_OPTIONS = {"--pre-include": "-include", "-include": "-include", "-imacro
 _LITERAL = ("-D", "-U", "-l", "-Wl,-rpath", "-Wl,-R", "-Wl,--rpath", "-Wl,-soname")
 _SHELL = re.compile(r"`|\$\$(?!ORIGIN|\{ORIGIN)")
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
-_SHELL_SYNTAX = r"[;&|<>]|(?<!\S)#|(?<!\S)[^-\s]\S*[\[?]"
+# A bracket after "=" is part of a value, as in `-gencode arch=compute_80,code=[sm_80,compute_80]`.
+_SHELL_SYNTAX = r"[;&|<>]|(?<!\S)#|(?<!\S)[^-\s=][^\s=]*[\[?]"
 # What follows one of these is a list of another program's flags.
 _PASSED_ON = ("-Xcompiler", "--compiler-options")
 _INNER_FOLDER = r"(?<=[,= ])(-[IL],?|-isystem[, ]|-iquote[, ]|-idirafter[, ])([^, ]+)|^(--include-directory)=(.+)"
@@ -41,7 +42,8 @@ def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
     except (ValueError, RecursionError) as error:
         raise Uncacheable(f"its flags cannot be split ({error})") from None
     has_syntax = _SHELL.search(line) or re.search(_SHELL_SYNTAX, re.sub(_QUOTED, "_", line))
-    if has_syntax or any(("*" in word and word[0] != "-") or word[0:1] == "~" for word in words):
+    is_pattern = any(_matches_files(word, base) for word in words if "[" in word or "?" in word)
+    if has_syntax or is_pattern or any(("*" in word and word[0] != "-") or word[0:1] == "~" for word in words):
         raise Uncacheable("its flags leave something for the shell to expand, so they do not say what is built")
     result = []
     for option, value in _parsed(words):
@@ -126,6 +128,12 @@ class Flags:
             self.files.append(part)
             return os.path.basename(part)
         return part
+
+
+def _matches_files(pattern: str, base: str) -> bool:
+    import glob
+
+    return any(glob.iglob(os.path.join(glob.escape(base), pattern)))
 
 
 def _expanded(words: Sequence[str], base: str) -> Iterator[str]:

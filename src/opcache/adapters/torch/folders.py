@@ -25,7 +25,7 @@ _TOOLKIT_ALONE = r"/targets/\w+-linux/(include|lib)/?$"
 # Libraries that get installed into a toolkit's own folders, but are released apart from it.
 _ADDED_TO_A_TOOLKIT = (
     r"(lib)?(\w+dx\b|cudnn_frontend|cudss|cusparseLt|cutensor|cutlass|cute$|cuquantum|custatevec|nvcomp|nvshmem"
-    r"|NvInfer)"
+    r"|NvInfer|(cudnn|nccl)\w*\.h$)"
 )
 # A name that is missing here only makes a miss on a node without the toolkit.
 _TOOLKIT_NAMES = (

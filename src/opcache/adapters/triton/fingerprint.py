@@ -134,6 +134,8 @@ def _is_behaviour(name: str, member: Any) -> bool:
 def _object_parts(value: Any) -> list[Any]:
     """Return what `pickle` would save of an object."""
     kind = type(value)
+    if kind.__module__.startswith("triton.") and hasattr(kind, "__members__"):  # such as PropagateNan.NONE
+        return [kind, repr(value)]
     if kind.__module__.startswith("triton.") and ".language" not in kind.__module__:
         raise Uncacheable(f"reads Triton's {kind.__name__}, whose state is in no key")
     if value is os.environ:
