@@ -153,6 +153,8 @@ def test_a_header_on_cpath_is_in_the_key(site, monkeypatch):
         ("CXX", "clang++", False),
         ("CXX", "ccache g++", False),
         ("CXX", "ccache g++ -DX", True),
+        ("CXX", "nice -n 5 g++-12", False),
+        ("CXX", "taskset -c 0-3 /opt/bin/g++ -DX", True),
         ("CC", "gcc -DX", True),
         ("PYTORCH_NVCC", "sccache nvcc --use_fast_math", True),
         ("LD_RUN_PATH", "/opt/lib", False),

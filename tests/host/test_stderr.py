@@ -41,7 +41,8 @@ def test_the_exit_status_stays_0(site, change):
 
 
 def test_a_file_that_got_the_number_of_a_closed_stderr_is_not_written_to(site):
-    site.script(f"os.close(2)\nown = open('own', 'w'){SAY}result(own.fileno())")
+    log = "from opcache.loader.events import append_line\nappend_line('/dev/stderr', 'an event')\n"
+    site.script(f"os.close(2)\nown = open('own', 'w'){SAY}{log}result(own.fileno())")
     assert site.call("python", "job.py").result == 2
     assert (site.folder / "own").read_text() == ""
 

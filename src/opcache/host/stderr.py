@@ -35,7 +35,7 @@ def write(text: str, seconds: float | None = None) -> None:
         elif stream is not None:
             # Any other object of the job's, such as a tee, may keep the text in a buffer that is out of reach.
             file = stream if isinstance(getattr(binary, "raw", binary), io.FileIO) else sys.__stderr__
-            if file is not None and not _is_reused(file.fileno()):
+            if file is not None and not is_reused(file.fileno()):
                 _send(file.fileno(), text.encode(file.encoding, "backslashreplace"), seconds)
 
 
@@ -52,7 +52,7 @@ def without_sigpipe() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _is_reused(descriptor: int) -> bool:
+def is_reused(descriptor: int) -> bool:
     """Return True if a standard stream was closed, and a file has its number now. A redirection is inheritable."""
     return descriptor <= 2 and not os.get_inheritable(descriptor)
 

@@ -15,7 +15,7 @@ from typing import Any
 from opcache.host.deadline import on_path
 from opcache.host.descriptor import Descriptor
 from opcache.host.folder import make_private
-from opcache.host.stderr import say, without_sigpipe
+from opcache.host.stderr import is_reused, say, without_sigpipe
 from opcache.loader.activation import JOB
 from opcache.model.errors import CacheMiss
 from opcache.model.request import TRITON_AUTOTUNE, digest_of
@@ -23,9 +23,13 @@ from opcache.model.verdict import Verdict
 
 __all__ = ["Events", "append_line", "parse_lines", "say"]
 
+_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2, "/dev/fd/1": 1, "/dev/fd/2": 2}
+
 
 def append_line(path: str, record: object) -> None:
     """In one write, so that the lines of several ranks do not mix."""
+    if path in _STREAMS and is_reused(_STREAMS[path]):
+        return
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
     try:
         with without_sigpipe():

@@ -40,6 +40,7 @@ def wants_of(
     }
     accelerators = [accelerator for accelerator, some in by_accelerator.items() if some]
     for name, why, strictness, certain in asked:
+        expected = certain or strictness == OF_A_JOB
         if strictness == NAMED:
             _require_known(name, accelerators)
         elif strictness == OF_A_JOB and not _exists(name, accelerators):
@@ -47,9 +48,8 @@ def wants_of(
                 _require_known(name, accelerators)
             except UsageError as error:
                 raise UsageError(f"{why}: {error}") from None
-        elif (certain or strictness == OF_A_JOB) and accelerators == ["cpu"] and name not in ops_of("cpu"):
-            if name not in _UNUSED_ON_THE_CPU:
-                say(f"warning: {name} is left out, since DeepSpeed's CPU accelerator has none ({why})")
+        elif expected and accelerators == ["cpu"] and name not in (*ops_of("cpu"), *_UNUSED_ON_THE_CPU):
+            say(f"warning: {name} is left out, since DeepSpeed's CPU accelerator has none ({why})")
 
     wants: dict[tuple[str, str], Want] = {}
     for accelerator in accelerators:

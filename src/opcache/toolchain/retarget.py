@@ -47,9 +47,9 @@ def complete(command: str, output: str, target: Target, compiler: Compiler, devi
         command += f" -MD -MF {output}.d"
     if device and not _NAMES_GPU.search(command):
         # torch names no GPU if any flag contains "arch", be it -march or -I/home/research.
-        command += " " + _gpu_flags(target, nvcc)
         if nvcc and target.gpu and target.gpu[-1].isdigit():  # nvcc's default has PTX too, which a newer GPU needs
             command += " -gencode=arch=compute_{0},code=compute_{0}".format(split_gpus(target.gpu)[-1].replace(".", ""))
+        command += " " + _gpu_flags(target, nvcc)
     if compiler.tuned and "-march=" not in command and (nvcc or not device):
         command += " -Xcompiler -march=x86-64" if nvcc else " -march=x86-64"
     return command

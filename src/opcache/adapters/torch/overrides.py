@@ -6,6 +6,7 @@ A spec holds them as lists of words under `overrides`, by the name of the variab
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from itertools import dropwhile
 from typing import Any
@@ -27,6 +28,8 @@ Overrides = Mapping[str, Sequence[str]]
 HOST_VARIABLE, DEVICE_VARIABLES = "CXX", ("PYTORCH_NVCC", "CC")
 ON_DEVICE = (*DEVICE_VARIABLES, *patches.DEVICE_LISTS, *patches.DEVICE_FUNCTIONS)
 NAMES = (HOST_VARIABLE, *patches.HOST_FUNCTIONS, *ON_DEVICE)
+_WRAPPERS = ("chrt", "env", "flock", "ionice", "nice", "numactl", "stdbuf", "taskset", "time", "timeout")
+_COMPILER = r"(\w[\w.-]*-)?(cc|c\+\+|gcc|g\+\+|clang|clang\+\+|nvcc|hipcc)(-[\d.]+)?"
 
 
 def of_variables(with_nvcc: bool, base: str) -> dict[str, list[str]]:
@@ -97,4 +100,8 @@ def _after_the_compiler(command: str, base: str) -> list[str]:
         return []
     if os.path.isfile(command):
         return []
-    return list(dropwhile(lambda word: not word.startswith("-"), words_of([command], base)))
+    words = words_of([command], base)
+    # A wrapper before the compiler may have options of its own, as in `nice -n 5 g++`.
+    if os.path.basename(words[0]) in _WRAPPERS:
+        words = list(dropwhile(lambda word: not re.fullmatch(_COMPILER, os.path.basename(word)), words)) or words
+    return list(dropwhile(lambda word: not word.startswith("-"), words))
