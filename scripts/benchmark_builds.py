@@ -13,8 +13,8 @@ from pathlib import Path
 
 from benchmark_timing import HERE, OPCACHE, run, show, timed
 
-from opcache.adapters.native import import_extension
-from opcache.host.capacity import job_slots
+from opcache.host.capacity import compiler_slots
+from opcache.host.extension import import_extension
 
 SIX = {
     "cpu_adam": "CPUAdamBuilder",
@@ -34,7 +34,7 @@ def warm(work: Path, rounds: int) -> None:
     before = resource.getrusage(resource.RUSAGE_CHILDREN)
     ours = timed(OPCACHE, "warm", *ops, *HERE)
     after = resource.getrusage(resource.RUSAGE_CHILDREN)
-    busy, cores = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, job_slots()
+    busy, cores = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, compiler_slots()
     print(f"opcache warm, {len(ops)} ops: {ours:.0f} s for {busy:.0f} s of CPU on {cores} cores")
     print(f"  {ours / (busy / cores):.2f} times the CPU time over the cores")
     stock = timed(sys.executable, "-c", "".join(map(LOAD.format, ops.values())))

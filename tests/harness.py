@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from opcache.adapters.torch.installed import installed_torch
+from opcache.environment.torch import installed_torch
 from opcache.host.cpu import features_of, levels
 
 ROOT = Path(__file__).parents[1]

@@ -30,9 +30,9 @@ def add(store, *made):
         store.create(one.build.path, one.data)
 
 
-def search(*stores, wanted=None, trusted=None, stash=None):
+def search(*stores, wanted=None, trusted=None, bundle_cache=None):
     warnings = []
-    return Search(wanted or request(), Node(), stores, trusted, warnings.append, stash), warnings
+    return Search(wanted or request(), Node(), stores, trusted, warnings.append, bundle_cache), warnings
 
 
 class Node:

@@ -28,7 +28,7 @@ def activate(
     if loader.disabled():
         return
     from opcache.loader.activation import BOOTSTRAP, job_environment
-    from opcache.loader.resolver import resolver
+    from opcache.loader.cache import resolver
 
     current = resolver(
         {"store": store, "compile": compile, "node_dir": node_dir, "log": log, "trusted_keys": trusted_keys}
@@ -63,7 +63,7 @@ def warm(
     from opcache.builder.warm import warm_selected
     from opcache.host.deadline import require_answer
     from opcache.host.folder import find_node_folder
-    from opcache.loader.events import say
+    from opcache.host.stderr import say
     from opcache.model.errors import BuildError
     from opcache.recipes.selection import Selectors
 

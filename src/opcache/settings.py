@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from opcache.host.deadline import on_path, require_answer, set_path_timeout
 from opcache.model.errors import UsageError
 from opcache.model.location import READ_ONLY, S3, Bucket
-from opcache.model.record import Record
 
 COMPILE_MODES = ("never", "kernels", "missing")
 FILE_NAME = "opcache.toml"
@@ -21,7 +20,7 @@ class _Wrong(ValueError):
     """What a value must be. The value is not to be shown, since it may hold a secret."""
 
 
-class Settings(Record):
+class Settings(NamedTuple):
     store: tuple[str, ...]
     compile: str = "kernels"
     node_dir: str | None = None
@@ -157,7 +156,7 @@ def _store(value: Any, base: str) -> str:
 
 def _public_keys(value: Any, base: str) -> list[str]:
     """A file's keys are read at once, so that a job and `enable` keep the keys themselves."""
-    from opcache.model.keys import PREFIX, public_keys
+    from opcache.model.public_keys import PREFIX, public_keys
 
     try:
         if isinstance(value, str) and value.lstrip().startswith(PREFIX):

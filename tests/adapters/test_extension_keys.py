@@ -8,12 +8,12 @@ import subprocess
 import pytest
 from harness import cuda_toolkit, package_folder
 
-from opcache.adapters.torch import directives, trees
-from opcache.adapters.torch.folders import is_toolkit, is_toolkits
 from opcache.adapters.torch.request import request_for, spec_of
 from opcache.host.memo import read_bytes
 from opcache.model.errors import Uncacheable
 from opcache.model.links import relinked
+from opcache.native import directives, trees
+from opcache.native.folders import is_toolkit, is_toolkits
 
 
 def request(folder, **arguments):

@@ -12,7 +12,7 @@ from harness import eventually, has_ended, module
 from samples import request
 
 from opcache.builder import pool
-from opcache.builder.job import Job
+from opcache.builder.compilation import Compilation
 from opcache.builder.report import Progress
 from opcache.model.target import Target
 
@@ -77,7 +77,9 @@ def test_all_ops_and_targets_share_one_pool(site, deepspeed):
 
 
 def test_a_compiler_that_hangs_is_ended(site):
-    job = Job(request(), Target(), False, None, str(site.folder), site.env, [("sleep 600", "a.o")], "true", "a", {}, [])
+    job = Compilation(
+        request(), Target(), False, None, str(site.folder), site.env, [("sleep 600", "a.o")], "true", "a", {}, []
+    )
     assert list(pool.run([job], 1, 0.1, Progress())) == [job]
     assert "did not finish within 0.1 s" in job.failed_output
 

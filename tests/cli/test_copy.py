@@ -7,8 +7,8 @@ from samples import add, archive, kernels, request
 
 from opcache.builder.needed import needed
 from opcache.model.errors import StoreError
+from opcache.model.goal import BuildGoal
 from opcache.model.target import Target
-from opcache.recipes.want import Want
 from opcache.store import bundles, open_store
 from opcache.store.protocol import files_in
 from opcache.store.single_file import NewSingleFile
@@ -129,4 +129,4 @@ def test_a_source_that_fails_midway_leaves_no_part_of_a_single_file(site, s3):
 @pytest.mark.parametrize(("exact", "lacking"), [(False, []), (True, ["op for sm_86"])])
 def test_a_build_for_an_earlier_gpu_serves_a_selector_only_if_it_would_serve_the_job(store, exact, lacking):
     add(store, made := archive(gpu="8.0", exact=exact))
-    assert needed([Want(request(), [Target(gpu="8.6")], "")], store, None, False).lacking({made.build}) == lacking
+    assert needed([BuildGoal(request(), [Target(gpu="8.6")], "")], store, None, False).lacking({made.build}) == lacking

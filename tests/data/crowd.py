@@ -17,7 +17,7 @@ import boto3
 from torch.utils import cpp_extension
 
 import opcache
-from opcache.store import claims
+from opcache.store import leases
 
 NODES, RANKS, PATIENCE = 8, 8, 900
 SEED, *STORES = sys.argv[1:]
@@ -57,7 +57,7 @@ def watch(steps_left):
 
 def rank(node, wanted, steps_left):
     signal.alarm(PATIENCE)
-    claims._process_table = lambda: f"node {node}"  # or else all would know at once that a holder has died
+    leases._process_table = lambda: f"node {node}"  # or else all would know at once that a holder has died
     os.makedirs(f"nodes/{node}", 0o700, exist_ok=True)
     with suppress(FileExistsError):
         os.symlink(f"{os.environ['OPCACHE_NODE_DIR']}/trials", f"nodes/{node}/trials")

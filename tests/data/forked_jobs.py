@@ -11,7 +11,7 @@ gc.disable()
 import setuptools  # noqa: E402, F401  # cpp_extension imports it
 import torch  # noqa: E402, F401
 
-import opcache.adapters.torch.loading  # noqa: E402
+import opcache.adapters.torch.load  # noqa: E402
 import opcache.loader.compiling  # noqa: E402
 import opcache.loader.miss  # noqa: E402
 

@@ -9,9 +9,9 @@ from elftools.elf.elffile import ELFFile
 from harness import eventually, has_ended
 
 from opcache.host import cpu, folder, gpu, memo, process
-from opcache.host.capacity import job_slots
+from opcache.host.capacity import compiler_slots
 from opcache.host.elf import defined_versions
-from opcache.host.waiting import local_lock
+from opcache.host.node_lock import node_lock
 
 
 def test_the_cpu_level_is_the_one_that_archspec_finds():
@@ -130,13 +130,13 @@ def test_the_pool_is_sized_by_the_cgroups_cpus_and_memory(site, monkeypatch, fil
     site.write("proc/meminfo", f"MemAvailable: {2**30} kB\n")
     for name, text in files.items():
         site.write(f"sys/fs/cgroup/{name}", text)
-    assert job_slots(site.folder) == slots
+    assert compiler_slots(site.folder) == slots
 
 
 def test_a_wait_for_a_lock_is_bounded_and_names_the_holder(tmp_path, monkeypatch):
-    monkeypatch.setattr("opcache.host.waiting.PATIENCE", 0)
+    monkeypatch.setattr("opcache.host.node_lock.PATIENCE", 0)
     holders, lock = [], str(tmp_path / "lock")
-    with local_lock(lock, 1, holders.append), local_lock(lock, 0.05, holders.append):
+    with node_lock(lock, 1, holders.append), node_lock(lock, 0.05, holders.append):
         assert holders == [str(os.getpid())]
 
 

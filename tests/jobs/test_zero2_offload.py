@@ -3,7 +3,7 @@
 import pytest
 from harness import MAIN_JOB, ROOT
 
-from opcache.adapters.torch.installed import installed_torch
+from opcache.environment.torch import installed_torch
 
 pytestmark = pytest.mark.xdist_group("main job")
 EXAMPLE = ROOT / "examples"

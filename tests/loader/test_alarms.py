@@ -3,7 +3,7 @@
 import pytest
 
 WAITS = {
-    "another rank": "with local_lock('./lock', 60, print), local_lock('./lock', 60, print): pass",
+    "another rank": "with node_lock('./lock', 60, print), node_lock('./lock', 60, print): pass",
     "a slow store": "Tier(Slow(), 'store', False, 60).absent()",
 }
 
@@ -12,7 +12,7 @@ WAITS = {
 def test_an_alarm_that_raises_timeout_error_is_not_taken_for_opcaches_own(site, wait):
     site.script(f"""
         import signal, time
-        from opcache.host.waiting import local_lock
+        from opcache.host.node_lock import node_lock
         from opcache.store.tier import Tier
         class Slow:
             location, workers = "store", 1

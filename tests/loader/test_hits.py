@@ -139,8 +139,8 @@ def test_a_dead_process_never_holds_up_a_hit(site):
     site.script(
         f"""
         import time
-        from opcache.host.waiting import local_lock
-        with local_lock("{site.node}/locks/{key}", 1, print):
+        from opcache.host.node_lock import node_lock
+        with node_lock("{site.node}/locks/{key}", 1, print):
             open("held", "w").close()
             time.sleep(600)
     """,

@@ -151,8 +151,8 @@ def test_a_job_builds_and_hits_where_nothing_can_be_locked_or_linked(site):
 def test_a_killed_holders_forked_child_does_not_keep_its_lock(site):
     lock = site.node / "locks" / site.archives()[0].parent.name
     holder = f"""
-        from opcache.host.waiting import local_lock
-        with local_lock({str(lock)!r}, 1, print):
+        from opcache.host.node_lock import node_lock
+        with node_lock({str(lock)!r}, 1, print):
             if os.fork():
                 os.kill(os.getpid(), 9)
             open("forked", "w").close()

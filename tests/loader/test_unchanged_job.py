@@ -91,9 +91,9 @@ def test_descriptors_that_the_job_has_reused_are_left_alone(site, store, request
 def test_a_lock_whose_number_was_reused_is_not_unlocked_closed_or_replaced_in_a_fork(site):
     site.script(f"""
 import fcntl
-from opcache.host.waiting import local_lock
+from opcache.host.node_lock import node_lock
 {REUSE}
-with local_lock("./lock", 1, print):
+with node_lock("./lock", 1, print):
     os.unlink("lock")  # so that a new file may get its inode number
     files = reuse("a")
     [fcntl.flock(file, fcntl.LOCK_EX) for file in files]

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from opcache.adapters.deepspeed.configs import read_config
 from opcache.model.errors import UsageError
-from opcache.recipes.configs import read_config
 
 OFFLOAD = json.dumps({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}, "note": "???>>>"})
 LLAMA_FACTORY = """\

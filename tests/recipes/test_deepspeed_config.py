@@ -5,8 +5,8 @@ import pytest
 from harness import ROOT
 
 from opcache.adapters.deepspeed.catalogue import ops_of
+from opcache.adapters.deepspeed.configs import read_config
 from opcache.model.errors import UsageError
-from opcache.recipes.configs import read_config
 
 OFFLOAD = "zero_optimization: {stage: 2, offload_optimizer: {device: 'cpu'}}"
 

@@ -1,8 +1,8 @@
 import pytest
 
-from opcache.adapters.torch.installed import Torch
+from opcache.environment.targets import cpu_levels, gpus
+from opcache.environment.torch import Torch
 from opcache.model.errors import UsageError
-from opcache.recipes.targets import cpu_levels, gpus
 
 CUDA, ROCM = Torch("/t", "2.5.1+cu124", "12.4", None, ""), Torch("/t", "2.5.1+rocm6.2", None, "6.2", "")
 

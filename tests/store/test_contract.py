@@ -10,10 +10,10 @@ from harness import eventually
 from samples import add, archive, kernels, request, search
 
 from opcache.model.errors import Gone, StoreError
-from opcache.store import bundles, claims, open_store
-from opcache.store.layout import builds_in, claim_path, remarks_on
+from opcache.store import bundles, leases, open_store
+from opcache.store.layout import builds_in, lease_path, remarks_on
 from opcache.store.protocol import files_in
-from opcache.store.removing import Inventory, Limits, remove
+from opcache.store.remove import Inventory, Limits, remove
 
 ONE = archive()
 PATH, FOLDER = ONE.build.path, ONE.build.folder
@@ -31,7 +31,7 @@ def other(locations):
 
 @pytest.fixture
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(claims, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(leases, "BEAT_SECONDS", 0.2)
 
 
 def paths(store):
@@ -103,7 +103,7 @@ def test_a_store_marked_read_only_is_read_and_never_changed(store, locations):
 
 def test_what_is_not_opcaches_or_is_of_a_newer_format_outlives_gc(store):
     foreign = ["README", "v1/notes.zip", f"{FOLDER}/any-1234.zip", f"{FOLDER}/.x.tmp", f"{PATH}.bak", "v2" + PATH[2:]]
-    for path in [*foreign, PATH, f"{FOLDER}/.{'a' * 16}.tmp", claim_path(FOLDER, "any", 3)]:
+    for path in [*foreign, PATH, f"{FOLDER}/.{'a' * 16}.tmp", lease_path(FOLDER, "any", 3)]:
         store.create(path, b"x")
     inventory, now = Inventory(store), time.time()
     assert (inventory.abandoned(now), len(inventory.abandoned(now + 7200))) == ([], 2)
@@ -125,19 +125,19 @@ def test_removing_a_kernel_takes_its_bundle_and_the_pointers_along(store):
 
 @pytest.mark.usefixtures("quick_beats")
 def test_a_node_waits_for_the_one_that_is_building_and_then_sees_its_build(store, other, monkeypatch):
-    monkeypatch.setattr(claims, "SILENT_BEATS", 500)
+    monkeypatch.setattr(leases, "SILENT_BEATS", 500)
     said, found = [], []
     assert list(search(other)[0].accepted()) == []  # which an NFS client remembers
 
     def wait():
-        with claims.claim(other, FOLDER, "any", 100, said.append):
+        with leases.lease(other, FOLDER, "any", 100, said.append):
             found.extend(one.archive for one in search(other)[0].accepted())
 
     waiter = threading.Thread(target=wait)
-    with claims.claim(store, FOLDER, "any", 100, said.append):
+    with leases.lease(store, FOLDER, "any", 100, said.append):
         waiter.start()
-        eventually(lambda: said and claim_path(FOLDER, "any", 0) not in paths(store))  # it has been renewed
-        with claims.claim(other, FOLDER, "sm_90", 100, said.append):  # another target does not wait
+        eventually(lambda: said and lease_path(FOLDER, "any", 0) not in paths(store))  # it has been renewed
+        with leases.lease(other, FOLDER, "sm_90", 100, said.append):  # another target does not wait
             add(store, ONE)
     waiter.join()
     assert (found, said, paths(store)) == ([ONE], [f"process {os.getpid()} on {os.uname().nodename}"], [PATH])
@@ -146,16 +146,16 @@ def test_a_node_waits_for_the_one_that_is_building_and_then_sees_its_build(store
 @pytest.mark.usefixtures("quick_beats")
 @pytest.mark.parametrize("content", [b'["node9", 7, "its own boot"]', b"\xff"])
 def test_the_claim_of_a_node_that_fell_silent_is_taken_over(store, other, content):
-    store.create(claim_path(FOLDER, "any", 7), content)
-    with claims.claim(other, FOLDER, "any", 100, lambda _: None):
-        assert claim_path(FOLDER, "any", 7) not in paths(other) != []
+    store.create(lease_path(FOLDER, "any", 7), content)
+    with leases.lease(other, FOLDER, "any", 100, lambda _: None):
+        assert lease_path(FOLDER, "any", 7) not in paths(other) != []
     assert paths(other) == []
 
 
 @pytest.mark.usefixtures("quick_beats")
 def test_a_holder_that_never_finishes_is_waited_for_only_so_long(store, other, monkeypatch):
-    monkeypatch.setattr(claims, "SILENT_BEATS", 500)
+    monkeypatch.setattr(leases, "SILENT_BEATS", 500)
     said = []
-    with claims.claim(store, FOLDER, "any", 100, said.append), claims.claim(other, FOLDER, "any", 1, said.append):
+    with leases.lease(store, FOLDER, "any", 100, said.append), leases.lease(other, FOLDER, "any", 1, said.append):
         assert paths(store)
     assert paths(store) == []

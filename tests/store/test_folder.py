@@ -11,7 +11,7 @@ from opcache.model.errors import StoreError
 from opcache.store import folder
 from opcache.store.folder import FolderStore
 from opcache.store.layout import builds_in
-from opcache.store.removing import Inventory
+from opcache.store.remove import Inventory
 
 ONE = archive()
 

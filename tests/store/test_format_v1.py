@@ -7,9 +7,9 @@ import pytest
 from harness import ROOT
 from samples import Node, request, search
 
-from opcache.adapters.torch.installed import torch_if_any
-from opcache.loader.stash import Stash
+from opcache.environment.torch import torch_if_any
 from opcache.store import open_store
+from opcache.store.bundles.cache import BundleCache
 from opcache.store.search import Search
 
 FIXTURE = ROOT / "tests/data/store-v1"
@@ -45,9 +45,11 @@ def test_its_targets_and_libraries_are_matched(site):
 
 
 def test_its_pointer_leads_to_its_bundle(site):
-    store, stash = open_store(str(site.store), 30), Stash(str(site.node), 30, print)
+    store, bundle_cache = open_store(str(site.store), 30), BundleCache(str(site.node), 30, print)
     for number, stores in enumerate([[store], []]):
-        found, _ = search(*stores, wanted=request(f"kernel{number}", {}, "triton-kernel"), trusted=[KEY], stash=stash)
+        found, _ = search(
+            *stores, wanted=request(f"kernel{number}", {}, "triton-kernel"), trusted=[KEY], bundle_cache=bundle_cache
+        )
         assert next(found.accepted()).archive.files == {"op.so": b"%d" % number}
 
 

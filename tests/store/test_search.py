@@ -5,9 +5,9 @@ import time
 import pytest
 from samples import add, archive, kernels, request, search
 
-from opcache.loader.stash import Stash
 from opcache.model.errors import StoreDown
 from opcache.store import bundles, open_store
+from opcache.store.bundles.cache import BundleCache
 from opcache.store.layout import builds_in, is_bundle
 from opcache.store.tier import Outages
 
@@ -104,47 +104,47 @@ class TestBundles:
         return made
 
     @pytest.fixture
-    def stash(self, tmp_path):
-        return Stash(str(tmp_path / "node"), 30, print)
+    def bundle_cache(self, tmp_path):
+        return BundleCache(str(tmp_path / "node"), 30, print)
 
-    def fetched(self, store, stash, made, **options):
+    def fetched(self, store, bundle_cache, made, **options):
         """The store that each kernel came from."""
         sources = []
         for one in made:
             wanted = request(one.manifest.inputs.name, {}, "triton-kernel")
-            found = next(search(store, wanted=wanted, stash=stash, **options)[0].accepted(), None)
+            found = next(search(store, wanted=wanted, bundle_cache=bundle_cache, **options)[0].accepted(), None)
             assert found is None or found.archive == one
             sources.append(found and found.store)
         return sources
 
-    def test_the_first_kernel_brings_all_the_rest(self, store, stash, made):
-        assert self.fetched(store, stash, made) == [stash.store] * 40
+    def test_the_first_kernel_brings_all_the_rest(self, store, bundle_cache, made):
+        assert self.fetched(store, bundle_cache, made) == [bundle_cache.store] * 40
 
-    def test_a_job_that_asks_in_another_order_soon_meets_a_pointer(self, store, stash, made):
-        assert self.fetched(store, stash, made[::-1]).count(store) == 7
+    def test_a_job_that_asks_in_another_order_soon_meets_a_pointer(self, store, bundle_cache, made):
+        assert self.fetched(store, bundle_cache, made[::-1]).count(store) == 7
 
     @pytest.mark.parametrize("spoil", [os.unlink, lambda path: os.truncate(path, 99)])
-    def test_a_lost_bundle_costs_only_time_and_is_made_again(self, store, stash, made, spoil):
+    def test_a_lost_bundle_costs_only_time_and_is_made_again(self, store, bundle_cache, made, spoil):
         (bundle,) = [one for one in builds_in(store) if is_bundle(one.build)]
         spoil(path_of(store, bundle))
-        assert self.fetched(store, stash, made) == [store] * 40
+        assert self.fetched(store, bundle_cache, made) == [store] * 40
         bundles.publish(store, [one.build for one in made], 4)
         assert os.path.getsize(path_of(store, bundle)) == bundle.size
 
-    def test_a_bundle_is_no_way_past_the_trusted_keys(self, store, stash, made, key):
-        assert self.fetched(store, stash, made, trusted=[key[1]]) == [None] * 40
+    def test_a_bundle_is_no_way_past_the_trusted_keys(self, store, bundle_cache, made, key):
+        assert self.fetched(store, bundle_cache, made, trusted=[key[1]]) == [None] * 40
 
-    def test_too_much_for_one_bundle_makes_several(self, store, stash, monkeypatch):
+    def test_too_much_for_one_bundle_makes_several(self, store, bundle_cache, monkeypatch):
         made = kernels(40)
         monkeypatch.setattr(bundles, "_MOST_BYTES", 11 * len(made[0].data))
         add(store, *made)
         bundles.publish(store, [one.build for one in made], 4)
         assert sum(is_bundle(one.build) for one in builds_in(store)) in (4, 5)
-        assert self.fetched(store, stash, made) == [stash.store] * 40
+        assert self.fetched(store, bundle_cache, made) == [bundle_cache.store] * 40
 
-    def test_what_a_nodes_ranks_publish_between_them_is_bundled(self, store, stash, tmp_path):
-        made, ranks = kernels(70), [Stash(str(tmp_path / "first node"), 30, print) for _ in range(8)]
+    def test_what_a_nodes_ranks_publish_between_them_is_bundled(self, store, bundle_cache, tmp_path):
+        made, ranks = kernels(70), [BundleCache(str(tmp_path / "first node"), 30, print) for _ in range(8)]
         for number, one in enumerate(made):
             add(store, one)
             ranks[number % 8].published(one.build, [store])
-        assert self.fetched(store, stash, made) == [stash.store] * 64 + [store] * 6
+        assert self.fetched(store, bundle_cache, made) == [bundle_cache.store] * 64 + [store] * 6

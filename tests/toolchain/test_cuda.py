@@ -6,7 +6,7 @@ import shutil
 import pytest
 from harness import KERNEL, ROOT, conda_gcc, cuda_toolkit, meanings, module, package_folder
 
-from opcache.adapters.torch.installed import installed_torch
+from opcache.environment.torch import installed_torch
 
 pytestmark = pytest.mark.cuda
 V3 = ("--cpu", "x86-64-v3")
@@ -86,9 +86,9 @@ def test_an_op_with_no_cuda_source_needs_no_nvcc_and_deepspeed_imports_on_a_bare
     assert "no working CUDA toolchain for sm_90 was found" in ran.err
     assert ": cuda-toolkit-not-found: " in ran.err
     site.script("""
-        from opcache.recipes import deepspeed_ops
-        listed = deepspeed_ops.ops_of("cuda")
-        deepspeed_ops.ops_of = lambda _: {"fused_adam": listed["fused_adam"]}  # `all`, cut short
+        from opcache.adapters.deepspeed import selection
+        listed = selection.ops_of("cuda")
+        selection.ops_of = lambda _: {"fused_adam": listed["fused_adam"]}  # `all`, cut short
         from opcache.cli import main
         sys.exit(main())
     """)
@@ -129,7 +129,7 @@ def test_a_users_extension_builds_for_named_gpus_and_finds_a_library_that_only_t
 
     # torch has not loaded it in a process of opcache's own, so there it is found by looking in the wheels.
     site.script("""
-        from opcache.adapters.torch.installed import installed_torch
+        from opcache.environment.torch import installed_torch
         libraries = installed_torch(None).node().libraries
         libraries.preload(["libcurand.so.10"], [])
         result([line.split()[-1] for line in open("/proc/self/maps") if "libcurand" in line][0])

@@ -10,8 +10,8 @@ from contextlib import suppress
 
 from opcache.adapters.protocol import Commands
 from opcache.builder.audit import files_read
+from opcache.builder.compilation import Compilation
 from opcache.builder.features import Features
-from opcache.builder.job import Job
 from opcache.model.errors import BuildError
 from opcache.model.target import Target, cpu_label, level_of
 from opcache.toolchain.parts import Toolchain
@@ -35,44 +35,44 @@ class Aim:
         self._features, self._with_cuda_files = features, with_cuda_files
         self._cuda_home = ""
 
-    def apply(self, job: Job) -> None:
+    def apply(self, work: Compilation) -> None:
         """Write the job's commands and its target."""
-        commands, target, nvcc, compiler = self._commands, self._target, self._nvcc, job.toolchain.compiler
+        commands, target, nvcc, compiler = self._commands, self._target, self._nvcc, work.toolchain.compiler
         on = [name for name, used in self._chosen().items() if used]
-        job.target = job.target._replace(cpu=cpu_label(level_of(target.cpu or ""), on) if self._features else None)
+        work.target = work.target._replace(cpu=cpu_label(level_of(target.cpu or ""), on) if self._features else None)
         # These come last in the search, so that they supply only what is found nowhere else.
         headers = f" -idirafter {shlex.quote(self._cuda_home)}/include" if self._cuda_home else ""
         libraries = f" -L{shlex.quote(self._cuda_home)}/lib64" if self._cuda_home else ""
-        job.compiles = []
+        work.compiles = []
         # The slowest go first, so that no core sits idle at the end.
         for command, output, device in sorted(commands.compiles, key=lambda step: not step.device):
             aimed = retarget(command, target, compiler, nvcc and device, on) + headers
-            job.compiles.append((complete(aimed, output, target, compiler, device, nvcc and device), output))
-        job.link = retarget(commands.link, target, compiler, False, on) + libraries
-        job.link += " -Wl,--trace,--trace"  # for the audit
-        if compiler.tuned and not job.compiles:
-            job.link += " -march=x86-64"
+            work.compiles.append((complete(aimed, output, target, compiler, device, nvcc and device), output))
+        work.link = retarget(commands.link, target, compiler, False, on) + libraries
+        work.link += " -Wl,--trace,--trace"  # for the audit
+        if compiler.tuned and not work.compiles:
+            work.link += " -march=x86-64"
         if compiler.family == "clang" and any(" -fopenmp" in text for text in commands.texts()):
-            job.link += " -fopenmp"  # torch brings gcc's OpenMP library along, but not clang's
+            work.link += " -fopenmp"  # torch brings gcc's OpenMP library along, but not clang's
         for name, value in commands.variables.items():
-            job.environment[name] = retarget(value, target, compiler, nvcc, on)
-        job.cpu_features = self._chosen()
+            work.environment[name] = retarget(value, target, compiler, nvcc, on)
+        work.cpu_features = self._chosen()
 
-    def revise(self, job: Job, error: str | None) -> bool:
+    def revise(self, work: Compilation, error: str | None) -> bool:
         """Rewrite a job that has linked, or has failed with this error. Return True if it must run again."""
-        again = error is not None and self._found_in_cuda(job, error)
+        again = error is not None and self._found_in_cuda(work, error)
         if self._features and not again:
-            read = (os.path.realpath(os.path.join(job.folder, name)) for name in files_read(job, strict=False))
+            read = (os.path.realpath(os.path.join(work.folder, name)) for name in files_read(work, strict=False))
             again = self._features.revise(read, error)
         if again:
-            self.apply(job)
-        job.cpu_features = self._chosen()
+            self.apply(work)
+        work.cpu_features = self._chosen()
         return again
 
     def _chosen(self) -> dict[str, bool]:
         return self._features.chosen() if self._features else {}
 
-    def _found_in_cuda(self, job: Job, error: str) -> bool:
+    def _found_in_cuda(self, work: Compilation, error: str) -> bool:
         """Add CUDA's folders if they hold a file that was not found.
 
         They are not there from the start, because `__has_include` would then give other code than under torch alone.
@@ -84,6 +84,6 @@ class Aim:
                 home, (header, library) = dict(toolchain.gpu_environment)["CUDA_HOME"], missing.groups("")
                 names = [f"include/{header}"] if header else [f"lib64/lib{library}{end}" for end in (".so", ".a")]
                 if any(os.path.exists(f"{home}/{name}") for name in names):
-                    job.toolchain, self._cuda_home = toolchain, home
+                    work.toolchain, self._cuda_home = toolchain, home
                     return True
         return False

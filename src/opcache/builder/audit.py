@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from opcache.adapters import request_half
-from opcache.builder.job import Job
+from opcache.builder.compilation import Compilation
 from opcache.host.memo import file_digest
 from opcache.model.errors import BuildError, Uncacheable
 from opcache.model.request import Request
@@ -28,21 +28,21 @@ def stamps(request: Request) -> dict[str, int]:
     return found
 
 
-def audit(job: Job) -> None:
-    for path, written in stamps(job.request).items():
-        if written != job.stamps[path]:
+def audit(work: Compilation) -> None:
+    for path, written in stamps(work.request).items():
+        if written != work.stamps[path]:
             raise _changed(path)
-    keyed = {os.path.realpath(path) for path in job.request.paths.values()}
-    others = tuple(f"{folder}/" for folder in (*job.toolchain.own_folders, os.path.realpath(job.folder)))
-    named = files_read(job) | _linked(job)
+    keyed = {os.path.realpath(path) for path in work.request.paths.values()}
+    others = tuple(f"{folder}/" for folder in (*work.toolchain.own_folders, os.path.realpath(work.folder)))
+    named = files_read(work) | _linked(work)
     # A toolchain's header may be a link into a package store, and so count by either of its names.
     paths = {
-        os.path.realpath(os.path.join(job.folder, name))
+        os.path.realpath(os.path.join(work.folder, name))
         for name in named
         if not os.path.normpath(name).startswith(others)
     }
-    owns = request_half(job.request.kind).owns
-    unkeyed = sorted(path for path in paths - keyed if not path.startswith(others) and owns(job.request, path))
+    owns = request_half(work.request.kind).owns
+    unkeyed = sorted(path for path in paths - keyed if not path.startswith(others) and owns(work.request, path))
     if unkeyed:
         raise Uncacheable(
             f"not published: the compiler read {some_of(unkeyed)}, which opcache's scan did not find, so a change "
@@ -51,17 +51,17 @@ def audit(job: Job) -> None:
         )
 
 
-def files_read(job: Job, strict: bool = True) -> set[str]:
+def files_read(work: Compilation, strict: bool = True) -> set[str]:
     """Return the names in the compilers' lists of what they read. Unless `strict`, a list may be missing."""
     # Plain assembly is not preprocessed, so the compiler writes no list for it.
-    outputs = [output for command, output in job.compiles if not re.search(r"\.s'? -o ", command)]
-    lists = (Path(job.folder, output + ".d") for output in outputs)
+    outputs = [output for command, output in work.compiles if not re.search(r"\.s'? -o ", command)]
+    lists = (Path(work.folder, output + ".d") for output in outputs)
     return {name for path in lists if strict or path.exists() for name in _read_for(path)}
 
 
-def _linked(job: Job) -> set[str]:
+def _linked(work: Compilation) -> set[str]:
     """The objects and archives in the linker's trace. A shared library is not copied into the result."""
-    lines = job.outputs[-1][1].splitlines()
+    lines = work.outputs[-1][1].splitlines()
     # A member is `(archive)member` or `archive(member)`. That of a thin archive is a file of its own.
     names = {part for line in lines for part in (line, *re.split(r"[()]", line)) if part.startswith("/")}
     return {name for name in names if os.path.isfile(name) and not re.search(r"\.so(\.|$)", os.path.basename(name))}

@@ -6,7 +6,7 @@ import os
 import re
 import time
 
-from opcache.adapters.torch.installed import Torch
+from opcache.environment.torch import Torch
 from opcache.faults.catalogue import command_for, recognise
 from opcache.host.folder import replace_file
 from opcache.toolchain.rejection import first_error

@@ -6,19 +6,19 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
-from opcache.adapters.torch.installed import torch_if_any
-from opcache.builder.bundling import by_gpu
-from opcache.builder.job import label_of
+from opcache.builder.compilation import label_of
+from opcache.environment.torch import torch_if_any
 from opcache.host.node import NamedNode
-from opcache.host.waiting import in_parallel
+from opcache.host.parallel import in_parallel
 from opcache.model.build import Build, folder_of
 from opcache.model.errors import Gone, Refused
+from opcache.model.goal import BuildGoal
 from opcache.model.request import Request
 from opcache.model.target import Target, split_gpus
 from opcache.model.verdict import judge_name, judge_target
-from opcache.recipes.want import Want
 from opcache.store import Store, bundles
 from opcache.store.archive import peek
+from opcache.store.bundles.groups import by_gpu
 from opcache.store.layout import Stored, builds_in
 
 
@@ -31,25 +31,25 @@ class Needed(NamedTuple):
         return [label for label, builds in self.choices if arrived.isdisjoint(builds)]
 
 
-def needed(wants: Sequence[Want], store: Store, node_folder: str | None, each_cpu: bool) -> Needed:
+def needed(goals: Sequence[BuildGoal], store: Store, node_folder: str | None, each_cpu: bool) -> Needed:
     """All that fit, since a node's libraries decide among them. Without `each_cpu`, one CPU level is enough."""
 
-    def under_key(want: Want) -> list[Stored]:
+    def under_key(goal: BuildGoal) -> list[Stored]:
         # Of a kernel that a recipe cannot rebuild, only the name is known.
-        key = [] if want.skipped else [want.request.key]
-        return list(builds_in(store, folder_of(want.request.kind, want.request.name, *key)))
+        key = [] if goal.skipped else [goal.request.key]
+        return list(builds_in(store, folder_of(goal.request.kind, goal.request.name, *key)))
 
     here, builds, small, choices = torch_if_any(node_folder).node(), {}, [], []
-    wants = [want for want in wants if not want.prebuilt]
-    for want, there in zip(wants, in_parallel(under_key, wants, store.workers)):
+    goals = [goal for goal in goals if not goal.prebuilt]
+    for goal, there in zip(goals, in_parallel(under_key, goals, store.workers)):
         served: dict[Target, list[Build]] = {}
-        for target in want.targets:
-            fitting = [one for one in there if _fits(store, one.build, want.request, NamedNode(target, here), target)]
+        for target in goal.targets:
+            fitting = [one for one in there if _fits(store, one.build, goal.request, NamedNode(target, here), target)]
             builds.update(dict.fromkeys(fitting))
-            small += [(one.build, target.gpu) for one in fitting if want.request.kind in bundles.KINDS]
+            small += [(one.build, target.gpu) for one in fitting if goal.request.kind in bundles.KINDS]
             asked = target if each_cpu else target._replace(cpu=None)
             served.setdefault(asked, []).extend(one.build for one in fitting)
-        choices += [(label_of(want.request, target), some) for target, some in served.items() if not want.optional]
+        choices += [(label_of(goal.request, target), some) for target, some in served.items() if not goal.optional]
     return Needed(list(builds), by_gpu(small), choices)
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from opcache.builder.report import CACHED, FAILED, PLANNED, PREBUILT, SKIPPED, Progress, Report, Result
 from opcache.host.node import NamedNode, ThisNode
 from opcache.model.errors import StoreError
+from opcache.model.goal import BuildGoal
 from opcache.model.target import Target
 from opcache.model.verdict import DAMAGED
-from opcache.recipes.want import Want
 from opcache.store import Store
 from opcache.store.archive import Archive
 from opcache.store.search import Found, Search
@@ -17,7 +17,7 @@ from opcache.store.tier import MARKED_READ_ONLY, is_marked_read_only
 
 
 def survey(
-    want: Want,
+    goal: BuildGoal,
     stores: Sequence[Store],
     trusted: Sequence[str] | None,
     here: ThisNode,
@@ -28,14 +28,14 @@ def survey(
     """With `tend`, each writable store loses its damaged builds of this key, and gains one that another store has."""
 
     def result(target: Target) -> Result:
-        if want.prebuilt:
+        if goal.prebuilt:
             return Result(target, PREBUILT)
-        if want.skipped:
-            return Result(target, FAILED if want.failed else SKIPPED, error=want.skipped)
+        if goal.skipped:
+            return Result(target, FAILED if goal.failed else SKIPPED, error=goal.skipped)
         node = NamedNode(target, here)
-        searches = [] if force else [Search(want.request, node, [store], trusted, progress.warn) for store in stores]
+        searches = [] if force else [Search(goal.request, node, [store], trusted, progress.warn) for store in stores]
         # A lower CPU level or an older GPU would be a hit, but is not what was asked for.
-        exact = (target, target.within(want.request.gpu_list))
+        exact = (target, target.within(goal.request.gpu_list))
         found = [next(search.accepted(lambda built: any(map(built.serves, exact))), None) for search in searches]
         archive = next((one.archive for one in found if one), None)
         # A store that is only read has no more to give once the build is found.
@@ -52,7 +52,7 @@ def survey(
             return Result(target, FAILED, error="; ".join(dict.fromkeys(failures)))
         return Result(target, CACHED, archive and archive.build)
 
-    return Report(want, [result(target) for target in want.targets])
+    return Report(goal, [result(target) for target in goal.targets])
 
 
 def _tend(store: Store, search: Search, held: Found | None, archive: Archive | None, progress: Progress) -> None:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
-from opcache.builder.job import Job
+from opcache.builder.compilation import Compilation
 from opcache.builder.report import Progress
 from opcache.faults.catalogue import recognise
 from opcache.host.process import Child
@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.02
 
 
 class _Step(NamedTuple):
-    job: Job
+    job: Compilation
     command: str
     alone: bool = False
 
@@ -37,14 +37,16 @@ class _Running:
             return output.read().decode(errors="replace")
 
 
-def run(jobs: Sequence[Job], slots: int, timeout: float, progress: Progress) -> Generator[Job, None, None]:
+def run(
+    jobs: Sequence[Compilation], slots: int, timeout: float, progress: Progress
+) -> Generator[Compilation, None, None]:
     """Yield each job when it has linked or failed. Closing the generator ends every compiler."""
     queue: deque[_Step] = deque()
-    left: dict[Job, int] = {}
+    left: dict[Compilation, int] = {}
     running: list[_Running] = []
-    announced: set[Job] = set()
+    announced: set[Compilation] = set()
 
-    def add(job: Job) -> None:
+    def add(job: Compilation) -> None:
         queue.extend(_Step(job, command) for command, _ in job.compiles or [(job.link, "")])
         left[job] = len(job.compiles) + 1
 

@@ -1,4 +1,4 @@
-"""Make an archive of a finished job, and add it to the stores."""
+"""Make an archive of a finished compilation, and add it to the stores."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from opcache.adapters.torch.installed import Torch
 from opcache.builder.audit import audit
-from opcache.builder.job import Job
+from opcache.builder.compilation import Compilation
 from opcache.builder.report import Progress
+from opcache.environment.torch import Torch
 from opcache.host.memo import read_bytes
 from opcache.host.node import NamedNode
 from opcache.model.build import Build, Manifest, Needs
@@ -22,28 +22,35 @@ from opcache.store import Store, add_to_each
 from opcache.store.archive import origin, pack
 
 
-def publish(job: Job, stores: Sequence[Store], sign_key: str | None, torch: Torch, progress: Progress) -> Build:
-    audit(job)
+def publish(
+    work: Compilation, stores: Sequence[Store], sign_key: str | None, torch: Torch, progress: Progress
+) -> Build:
+    audit(work)
     try:
-        binary = read_bytes(f"{job.folder}/{job.output}")
+        binary = read_bytes(f"{work.folder}/{work.output}")
         needs = Needs(
-            job.target, job.exact_gpu, *linked_libraries(binary), job.cpu_features, job.ptx, job.request.links
+            work.target,
+            work.exact_gpu,
+            *linked_libraries(binary),
+            work.cpu_features,
+            work.ptx,
+            work.request.links,
         )
     except (OSError, ELFError) as error:
-        raise BuildError(f"not published: the linker left no usable {job.output} ({error})") from None
+        raise BuildError(f"not published: the linker left no usable {work.output} ({error})") from None
     provenance = {
-        **origin(job.seconds),
-        "toolchain": str(job.toolchain),
-        "commands": [*(command for command, _ in job.compiles), job.link],
+        **origin(work.seconds),
+        "toolchain": str(work.toolchain),
+        "commands": [*(command for command, _ in work.compiles), work.link],
     }
-    files = {job.output: digest_of(binary)}
-    manifest = Manifest(job.request.inputs, job.request.key, needs, files, job.output, provenance)
-    archive = pack(manifest, {job.output: binary}, sign_key)
+    files = {work.output: digest_of(binary)}
+    manifest = Manifest(work.request.inputs, work.request.key, needs, files, work.output, provenance)
+    archive = pack(manifest, {work.output: binary}, sign_key)
 
-    here = needs._replace(runpath=job.request.expanded(needs.runpath))
-    lacking = lacking_library(here, NamedNode(job.results[0].target, torch.node()))
+    here = needs._replace(runpath=work.request.expanded(needs.runpath))
+    lacking = lacking_library(here, NamedNode(work.results[0].target, torch.node()))
     if lacking:
-        progress.warn(f"{job.label} would be a miss here: it {lacking}")
+        progress.warn(f"{work.label} would be a miss here: it {lacking}")
     add_to_each(stores, archive.build.path, archive.data)
     return archive.build
 

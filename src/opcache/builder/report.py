@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from opcache.model.build import Build
+from opcache.model.goal import BuildGoal
 from opcache.model.target import Target
 from opcache.model.verdict import Verdict
-from opcache.recipes.want import Want
 
 if TYPE_CHECKING:
     from opcache.toolchain.parts import Toolchain
@@ -54,7 +54,7 @@ class Result:
 
 @dataclass
 class Report:
-    want: Want
+    goal: BuildGoal
     results: list[Result]
 
     @property
@@ -68,16 +68,16 @@ class Report:
         result = next(result for result in self.results if result.status == FAILED)
         log = f"\nThe whole log is in {result.log}" if result.log else ""
         # The first words are torch's own, which some callers look for.
-        return f"Error building extension '{self.want.request.name}':\n{result.error}{log}"
+        return f"Error building extension '{self.goal.request.name}':\n{result.error}{log}"
 
     def to_json(self) -> dict[str, Any]:
-        request = self.want.request
+        request = self.goal.request
         return {
             "kind": request.kind,
             "name": request.name,
             "status": self.status,
             "key": request.key,
-            "why": self.want.why,
+            "why": self.goal.why,
             "targets": [result.to_json() for result in self.results],
         }
 

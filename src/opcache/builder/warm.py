@@ -7,17 +7,18 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from opcache.adapters.torch.installed import torch_if_any
-from opcache.builder import bundling, plan
+from opcache.builder import plan
 from opcache.builder.lines import Lines
 from opcache.builder.report import BUILT, FAILED, Progress, Report
-from opcache.host.capacity import job_slots
+from opcache.environment.torch import torch_if_any
+from opcache.host.capacity import compiler_slots
 from opcache.host.folder import scratch_folder
 from opcache.model.errors import BuildError, OpcacheError, Uncacheable, UsageError
+from opcache.model.goal import BuildGoal
 from opcache.recipes.selection import Selectors, select
-from opcache.recipes.want import Want
 from opcache.settings import Settings
 from opcache.store import Store, open_stores
+from opcache.store.bundles import groups
 from opcache.store.signing import trusting_own_key, unfit_to_publish
 
 if TYPE_CHECKING:
@@ -42,10 +43,10 @@ def warm_selected(
             slurm = stack.enter_context(on_slurm(sbatch_options, settings, lines.say))
             cluster = slurm.partition
         # The sources that a recipe generates must lie where the tasks can read them.
-        wants = select(selectors, slurm.folder if slurm else node_folder, False, lines.say, cluster)
-        wants = list(map(cluster.narrowed, wants)) if cluster else wants
+        goals = select(selectors, slurm.folder if slurm else node_folder, False, lines.say, cluster)
+        goals = list(map(cluster.narrowed, goals)) if cluster else goals
         return Builder(settings, open_stores(settings, lines.say), node_folder, lines, slurm).warm(
-            wants, dry_run, force
+            goals, dry_run, force
         )
 
 
@@ -58,19 +59,19 @@ class Builder:
     slurm: Slurm | None = None
 
     def warm(
-        self, wants: Sequence[Want], dry_run: bool = False, force: bool = False, bundle: bool = True
+        self, goals: Sequence[BuildGoal], dry_run: bool = False, force: bool = False, bundle: bool = True
     ) -> list[Report]:
         """One build's failure is in its report and stops no other. Only trouble with the stores is raised."""
         here = torch_if_any(self.node_folder).node()
         trusted = trusting_own_key(self.settings).trusted_keys
-        reports = [plan.survey(want, self.stores, trusted, here, self.progress, force, not dry_run) for want in wants]
+        reports = [plan.survey(goal, self.stores, trusted, here, self.progress, force, not dry_run) for goal in goals]
         if not dry_run and any(report.lacking() for report in reports):
             if reason := unfit_to_publish(self.settings):
                 raise UsageError(f"jobs would reject what is built: {reason}")
             stores = plan.writable(self.stores, self.progress)[0]
             self.slurm.build(reports, stores, self.progress) if self.slurm else self._build(reports, stores)
         if bundle and not dry_run:
-            bundling.bundle([report.to_json() for report in reports], self.stores, self.progress.warn)
+            groups.bundle([report.to_json() for report in reports], self.stores, self.progress.warn)
         return reports
 
     def _build(self, reports: Sequence[Report], stores: Sequence[Store]) -> None:
@@ -81,10 +82,10 @@ class Builder:
             raise BuildError(
                 "there is no folder to build in: set OPCACHE_NODE_DIR to a writable one that is not noexec"
             )
-        torch, slots = torch_if_any(self.node_folder), self.settings.jobs or job_slots()
-        native = [report for report in reports if report.want.request.kind not in products.KINDS]
+        torch, slots = torch_if_any(self.node_folder), self.settings.jobs or compiler_slots()
+        native = [report for report in reports if report.goal.request.kind not in products.KINDS]
         with scratch_folder(self.node_folder) as scratch:
-            jobs = prepare.jobs_for(native, torch, self.settings, self.node_folder, scratch, self.progress)
+            jobs = prepare.compilations_for(native, torch, self.settings, self.node_folder, scratch, self.progress)
             with closing(pool.run(jobs, slots, self.settings.build_timeout, self.progress)) as finished:
                 for job in finished:
                     try:

@@ -15,18 +15,18 @@ from opcache.cli.parser import settings_of
 from opcache.cli.requests import selectors_of, show_requests
 from opcache.cli.text import say, show
 from opcache.host.folder import find_node_folder
-from opcache.loader.checking import check
+from opcache.loader.check import check
+from opcache.model.goal import BuildGoal
 from opcache.model.target import Target
 from opcache.recipes.selection import select
-from opcache.recipes.want import Want
 from opcache.store import open_stores
 
 
 def run(arguments: Namespace) -> int:
     settings, warn = settings_of(arguments), Lines(say).warn
     node_folder, stores = find_node_folder(settings.node_dir, warn), open_stores(settings, say)
-    wants = select(selectors_of(arguments), node_folder, this_node=True, say=say)
-    reports = check(wants, settings, stores, node_folder, warn, partial(_recipe_flags, arguments))
+    goals = select(selectors_of(arguments), node_folder, this_node=True, say=say)
+    reports = check(goals, settings, stores, node_folder, warn, partial(_recipe_flags, arguments))
     show_requests([one.to_json() for one in reports], arguments.json, {})
     misses = [result for one in reports for result in one.results if result.status in (MISS, report.FAILED)]
     for message in [] if arguments.json else dict.fromkeys(result.error for result in misses):
@@ -34,10 +34,10 @@ def run(arguments: Namespace) -> int:
     return FAILED if any(result.status != MISS for result in misses) else MISSED if misses else DONE
 
 
-def _recipe_flags(arguments: Namespace, want: Want, own_target: Callable[[], Target]) -> list[str]:
-    if not (want.recipe or (arguments.recipe and not arguments.ops and not arguments.config)):
+def _recipe_flags(arguments: Namespace, goal: BuildGoal, own_target: Callable[[], Target]) -> list[str]:
+    if not (goal.recipe or (arguments.recipe and not arguments.ops and not arguments.config)):
         return []
-    own = Target() if want.named_targets and not (arguments.gpu or arguments.cpu) else own_target()
+    own = Target() if goal.named_targets and not (arguments.gpu or arguments.cpu) else own_target()
     named = {"--gpu": ",".join(arguments.gpu) or own.gpu, "--cpu": ",".join(arguments.cpu) or own.cpu}
     flags = [word for flag, value in named.items() if value for word in (flag, value)]
     return [*(word for recipe in arguments.recipe for word in ("--recipe", _from_anywhere(recipe))), *flags]

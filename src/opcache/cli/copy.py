@@ -20,7 +20,7 @@ from opcache.model.errors import StoreError, UsageError
 from opcache.model.location import READ_ONLY, S3
 from opcache.model.text import count
 from opcache.settings import Settings
-from opcache.store import SINGLE_FILE, Store, bundles, copying, open_store
+from opcache.store import SINGLE_FILE, Store, bundles, copy, open_store
 from opcache.store.layout import builds_in
 from opcache.store.single_file import NewSingleFile, SingleFile
 from opcache.store.tier import Tier
@@ -47,8 +47,8 @@ def run(arguments: Namespace) -> int:
         builds = needed.builds if needed else list(builds_in(source))
         destination, new_file = _destination(there, settings, arguments.dry_run, stack)
         trusted, every = settings.trusted_keys, needed is None
-        copies = list(copying.copy(source, destination, builds, trusted, every, arguments.dry_run))
-        arrived = {one.stored.build for one in copies if one.status in (copying.COPIED, copying.PRESENT)}
+        copies = list(copy.copy(source, destination, builds, trusted, every, arguments.dry_run))
+        arrived = {one.stored.build for one in copies if one.status in (copy.COPIED, copy.PRESENT)}
         for group in needed.bundles if needed and not arguments.dry_run else ():
             bundles.publish(destination, [build for build in group if build in arrived], source.workers, source)
         for path in new_file.finish() if new_file else ():
@@ -65,7 +65,7 @@ def run(arguments: Namespace) -> int:
         show_json({"builds": entries, "lacking": lacking})
     else:
         show(_summary(copies, destination, arguments.dry_run))
-    return FAILED if lacking or any(one.status == copying.FAILED for one in copies) else DONE
+    return FAILED if lacking or any(one.status == copy.FAILED for one in copies) else DONE
 
 
 def _location(text: str, argument: str) -> str:
@@ -119,11 +119,11 @@ def _needed(arguments: Namespace, settings: Settings, source: Store) -> Needed |
     return needed(select(selectors, node_folder, this_node=False, say=say), source, node_folder, bool(arguments.cpu))
 
 
-def _summary(copies: Sequence[copying.Copy], destination: Store, dry_run: bool) -> str:
+def _summary(copies: Sequence[copy.Copy], destination: Store, dry_run: bool) -> str:
     counts = Counter(one.status for one in copies)
-    size = size_text(sum(one.stored.size for one in copies if one.status == copying.COPIED))
-    rest = ((copying.PRESENT, "already there"), (copying.SKIPPED, "skipped"), (copying.FAILED, "failed"))
-    start = f"{'Would copy' if dry_run else 'Copied'} {count(counts[copying.COPIED], 'build')} ({size})"
+    size = size_text(sum(one.stored.size for one in copies if one.status == copy.COPIED))
+    rest = ((copy.PRESENT, "already there"), (copy.SKIPPED, "skipped"), (copy.FAILED, "failed"))
+    start = f"{'Would copy' if dry_run else 'Copied'} {count(counts[copy.COPIED], 'build')} ({size})"
     return "; ".join(
         [f"{start} to {destination.location}", *(f"{counts[s]} {words}" for s, words in rest if counts[s])]
     )

@@ -6,10 +6,10 @@ from argparse import Namespace
 
 from opcache.cli import DONE
 from opcache.cli.text import show
-from opcache.loader import enabling
+from opcache.loader import pth
 
 
 def run(arguments: Namespace) -> int:
-    path = enabling.disable()
+    path = pth.disable()
     show(f"The loader is off; removed {path}" if path else "The loader was not enabled in this environment")
     return DONE

@@ -9,12 +9,12 @@ from opcache import settings
 from opcache.cli import DONE
 from opcache.cli.parser import given_settings
 from opcache.cli.text import show
-from opcache.loader import enabling
+from opcache.loader import pth
 
 
 def run(arguments: Namespace) -> int:
     chosen = settings.chosen(given_settings(arguments))
-    path = enabling.enable(chosen)
+    path = pth.enable(chosen)
     show(f"The loader is on for every Python of {sys.prefix}, through {path}")
     for name, value in chosen.items():
         show(f"  {name}: {', '.join(value) if isinstance(value, tuple) else value}")

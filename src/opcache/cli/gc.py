@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from opcache.cli import DONE, FAILED, quantities
 from opcache.cli.listing import Visit
 from opcache.cli.parser import settings_of
-from opcache.cli.removals import may_change, removed, report_errors, show_removed
+from opcache.cli.remove import may_change, removed, report_errors, show_removed
 from opcache.cli.text import say, show, show_json, size_text
 from opcache.host.folder import find_node_folder
 from opcache.loader.sweep import sweep
@@ -18,10 +18,10 @@ from opcache.model.build import Build, folder_of
 from opcache.model.errors import UsageError
 from opcache.model.text import count
 from opcache.store import Store
-from opcache.store.removing import Inventory, Limits, delete_each
+from opcache.store.remove import Inventory, Limits, delete_each
 
 if TYPE_CHECKING:
-    from opcache.recipes.want import Want
+    from opcache.model.goal import BuildGoal
 
 
 def run(arguments: Namespace) -> int:
@@ -29,14 +29,14 @@ def run(arguments: Namespace) -> int:
     age = None if arguments.older_than is None else quantities.age(arguments.older_than, "--older-than")
     size = None if arguments.max_size is None else quantities.size(arguments.max_size, "--max-size")
     node_folder = find_node_folder(settings.node_dir, lambda message: say(f"warning: {message}"))
-    wants, limits = _needed(arguments, node_folder), Limits(time.time(), age, size)
+    goals, limits = _needed(arguments, node_folder), Limits(time.time(), age, size)
     visit, builds, leftovers = Visit(settings), list[dict[str, Any]](), list[dict[str, Any]]()
 
     def collect(store: Store) -> None:
         if not may_change(store, dry_run):
             return
         inventory = Inventory(store)
-        builds.extend(removed(inventory, inventory.beyond(limits, _keeper(wants, inventory.builds)), dry_run))
+        builds.extend(removed(inventory, inventory.beyond(limits, _keeper(goals, inventory.builds)), dry_run))
         files = inventory.abandoned(limits.now)
         for file, error in zip(files, delete_each(store, [file.path for file in files], dry_run)):
             leftovers.append({"store": store.location, "path": file.path, "size": file.size, "error": error})
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
 
     if not arguments.node_only:
         visit.each(collect)
-    swept = sweep(node_folder, limits, _keeper(wants, []), dry_run) if node_folder else None
+    swept = sweep(node_folder, limits, _keeper(goals, []), dry_run) if node_folder else None
     errors = dict.fromkeys(leftover["error"] for leftover in leftovers if leftover["error"])
     for error in errors:
         say(f"leftover files stay: {error}")
@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> int:
     return FAILED if report_errors(builds) or errors or visit.failed else DONE
 
 
-def _needed(arguments: Namespace, node_folder: str | None) -> Sequence[Want]:
+def _needed(arguments: Namespace, node_folder: str | None) -> Sequence[BuildGoal]:
     if not arguments.keep:
         if arguments.gpu:
             raise UsageError("--gpu tells --keep what to keep, and means nothing without it")
@@ -77,9 +77,9 @@ def _needed(arguments: Namespace, node_folder: str | None) -> Sequence[Want]:
     return select(Selectors(gpus=arguments.gpu, recipes=arguments.keep), node_folder, this_node=False, say=say)
 
 
-def _keeper(wants: Sequence[Want], builds: Iterable[Build]) -> Callable[[Build], bool]:
+def _keeper(goals: Sequence[BuildGoal], builds: Iterable[Build]) -> Callable[[Build], bool]:
     """What is wanted and not there was most likely built for another environment, so all of its name is kept."""
     there = {build.folder for build in builds}
-    keys = {folder_of(want.request.kind, want.request.name, want.request.key) for want in wants}
+    keys = {folder_of(goal.request.kind, goal.request.name, goal.request.key) for goal in goals}
     names = {key.rpartition("/")[0] for key in keys - there}
     return lambda build: build.folder in keys or build.folder.rpartition("/")[0] in names

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from opcache.cli.text import say
-from opcache.host.waiting import in_parallel
+from opcache.host.parallel import in_parallel
 from opcache.model.build import Build
 from opcache.model.errors import Gone, Refused, StoreDown, StoreError, UsageError
 from opcache.model.text import suggestion

@@ -9,7 +9,7 @@ from typing import Any
 from opcache.cli import DONE, FAILED
 from opcache.cli.listing import Visit, is_meant, nothing_named
 from opcache.cli.parser import settings_of
-from opcache.cli.removals import may_change, removed, report_errors, show_removed
+from opcache.cli.remove import may_change, removed, report_errors, show_removed
 from opcache.cli.text import say, show_json
 from opcache.host.folder import find_node_folder
 from opcache.loader.sweep import forget
@@ -17,7 +17,7 @@ from opcache.model.build import Build
 from opcache.model.errors import UsageError
 from opcache.model.text import some_of
 from opcache.settings import Settings
-from opcache.store.removing import Inventory
+from opcache.store.remove import Inventory
 
 
 def run(arguments: Namespace) -> int:

@@ -8,14 +8,14 @@ from typing import Any
 from opcache.cli import DONE, FAILED
 from opcache.cli.listing import Visit, described
 from opcache.cli.parser import settings_of
-from opcache.cli.removals import may_change, removed, report_errors
+from opcache.cli.remove import may_change, removed, report_errors
 from opcache.cli.text import show, show_json, show_table
 from opcache.model.errors import StoreError
 from opcache.model.text import count
 from opcache.model.verdict import DAMAGED, NEWER
 from opcache.store import Store
-from opcache.store.removing import Inventory
-from opcache.store.verifying import verify
+from opcache.store.remove import Inventory
+from opcache.store.verify import verify
 
 _OK = "ok"
 

@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> int:
             requests += [one.to_json() for one in reports]
     job_status, reached, ok = 0, True, True
     if arguments.command:
-        from opcache.cli.record import record
+        from opcache.recording.run import record
 
         recorded, job_status, reached, ok = record(arguments, settings, node_folder)
         by_key: dict[str, list[dict[str, Any]]] = {}

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # nvcc on torch's headers peaks near this.
-MEMORY_PER_JOB = 2560 * 2**20
+MEMORY_PER_COMPILER = 2560 * 2**20
 
 
-def job_slots(root: Path = Path("/")) -> int:
+def compiler_slots(root: Path = Path("/")) -> int:
     """The least of the CPUs that affinity and the cgroup allow, and of what the memory holds."""
     cpus, memory = [len(os.sched_getaffinity(0))], usable_memory(root)
     for folder in _cgroups(root):
@@ -20,7 +20,7 @@ def job_slots(root: Path = Path("/")) -> int:
         ]
         if len(quota) == 2 and all(map(str.isdigit, quota)):
             cpus.append(math.ceil(int(quota[0]) / int(quota[1])))
-    return max(1, min(cpus if memory is None else [*cpus, memory // MEMORY_PER_JOB]))
+    return max(1, min(cpus if memory is None else [*cpus, memory // MEMORY_PER_COMPILER]))
 
 
 def usable_memory(root: Path = Path("/")) -> int | None:

@@ -8,9 +8,9 @@ import os
 import re
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from opcache.host.waiting import within
-from opcache.model.record import Record
+from opcache.host.deadline import within
 from opcache.model.target import is_amd, is_gpu
 
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
@@ -20,7 +20,7 @@ _NVML_SECONDS = 60  # a GPU in a bad state blocks NVML for good
 _NO_PERMISSION, _GPU_IS_LOST = 4, 15
 
 
-class _Device(Record):
+class _Device(NamedTuple):
     uuid: str
     kind: str
     error: int  # NVML's

@@ -49,7 +49,7 @@ def _hook(module: "ModuleType", execute: "Callable[[], None]") -> None:
         execute()
     try:
         from opcache.adapters import hooks_half
-        from opcache.loader.resolver import resolver
+        from opcache.loader.cache import resolver
     except ImportError:
         if os.path.exists(__file__):
             raise

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, NoReturn
 
 from opcache.host.folder import replace_file, scratch_folder
 from opcache.host.memo import identity, read_bytes
-from opcache.loader.events import say
+from opcache.host.stderr import say
 from opcache.model.build import folder_of
 from opcache.model.errors import BuildError, OpcacheError, Uncacheable
 from opcache.model.request import TRITON_MODULE, Request
 from opcache.model.target import Target
 from opcache.settings import Settings
-from opcache.store import Store, claims
+from opcache.store import Store, leases
 from opcache.store.folder import FolderStore
 from opcache.store.layout import builds_in
 from opcache.store.search import Search
 
 if TYPE_CHECKING:
     from opcache.builder.report import Report
-    from opcache.loader.resolver import Resolver
+    from opcache.loader.cache import Resolver
 
 
 @contextmanager
@@ -67,7 +67,7 @@ def claim(resolver: Resolver, request: Request) -> AbstractContextManager[None]:
     if not stores:
         return nullcontext()
     folder, target = folder_of(request.kind, request.name, request.key), _own_target(resolver, request).label()
-    return claims.claim(stores[-1], folder, target, seconds, announce)
+    return leases.lease(stores[-1], folder, target, seconds, announce)
 
 
 @contextmanager
@@ -130,14 +130,14 @@ def _end(resolver: Resolver, report: Report) -> None:
     if recording := resolver.recording_folder():
         from opcache.recipes.entries import entry_of
 
-        recording.add(report, entry_of(report.want.request, resolver.node_folder))
+        recording.add(report, entry_of(report.goal.request, resolver.node_folder))
 
 
 def _own_target(resolver: Resolver, request: Request) -> Target:
     target = resolver.node.target(request.uses_gpu)
     if request.uses_gpu and not target.gpu:
-        from opcache.adapters.torch.installed import installed_torch
-        from opcache.recipes.targets import listed_gpus
+        from opcache.environment.targets import listed_gpus
+        from opcache.environment.torch import installed_torch
 
         return target._replace(gpu=next(iter(listed_gpus(installed_torch(resolver.node_folder))), None))
     return target
@@ -154,11 +154,11 @@ def _warm(
 ) -> Report:
     from opcache.builder.lines import Lines
     from opcache.builder.warm import Builder
-    from opcache.recipes.want import LOADED, Want
+    from opcache.model.goal import LOADED, BuildGoal
 
     builder = Builder(settings, stores, resolver.node_folder, Lines(say))
     try:
-        return builder.warm([Want(request, targets, LOADED)], dry_run, force)[0]
+        return builder.warm([BuildGoal(request, targets, LOADED)], dry_run, force)[0]
     except ModuleNotFoundError as error:
         raise OpcacheError(
             f"to build {request.name}, opcache must be installed in the job's environment: {error}"

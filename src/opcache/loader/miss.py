@@ -8,8 +8,8 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from opcache.adapters.torch.installed import torch_if_any
 from opcache.adapters.triton.request import DRIVER_MODULES
+from opcache.environment.torch import torch_if_any
 from opcache.host import features
 from opcache.host.gpu import order_hint
 from opcache.loader.activation import job_command

@@ -11,14 +11,14 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING
 
 from opcache.host.memo import read_bytes
-from opcache.loader.events import say
+from opcache.host.stderr import say
 from opcache.model.build import Build
 from opcache.model.errors import CacheMiss
 from opcache.model.request import TRITON_AUTOTUNE, TRITON_KERNEL, Request
 
 if TYPE_CHECKING:
     from opcache.adapters.protocol import Entry
-    from opcache.loader.resolver import Resolver
+    from opcache.loader.cache import Resolver
     from opcache.store.archive import Archive
 
 

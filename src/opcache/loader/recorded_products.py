@@ -14,8 +14,8 @@ from opcache.model.target import Target
 
 if TYPE_CHECKING:
     from opcache.adapters.protocol import Entry
-    from opcache.loader.recording import Recording
-    from opcache.loader.resolver import Resolver
+    from opcache.loader.cache import Resolver
+    from opcache.recording.reports import Recording
 
 
 class RecordedProducts(Products):

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from opcache.adapters.torch.installed import torch_if_any
+from opcache.environment.packages import folders_of
+from opcache.environment.torch import torch_if_any
 from opcache.host.folder import folder_with_room, make_private, mark_in_use
-from opcache.host.packages import folders_of
 from opcache.model.request import digest_of
 
 

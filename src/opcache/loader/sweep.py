@@ -12,11 +12,11 @@ from glob import escape, glob
 from typing import NamedTuple
 
 from opcache.host.folder import scratch_folder
-from opcache.loader.shelf import STASH
+from opcache.loader.unpacked import BUNDLE_CACHE
 from opcache.model.build import ROOT, Build
 from opcache.model.request import TRITON_KERNEL
 from opcache.store.layout import build_at
-from opcache.store.removing import ABANDONED_SECONDS, Limits
+from opcache.store.remove import ABANDONED_SECONDS, Limits
 
 _DAY = 86_400
 _DEFAULT_AGE = 30 * _DAY
@@ -79,7 +79,7 @@ def forget(node_folder: str, builds: Collection[Build]) -> None:
             for build in builds if free else ():
                 shutil.rmtree(f"{scope}/{build.stem}", ignore_errors=True)
                 with suppress(OSError):
-                    os.unlink(f"{scope}/{STASH}/{build.path}")
+                    os.unlink(f"{scope}/{BUNDLE_CACHE}/{build.path}")
     if any(build.parts[0] == TRITON_KERNEL for build in builds):  # which of Triton's folders hold it is not known
         for scope in _folders(node_folder, f"upstream/{_SCOPE}"):
             with _unused(scope) as free:
@@ -92,7 +92,7 @@ def _cached(node_folder: str) -> Iterator[tuple[str, str, Build | None]]:
         for path in _folders(scope, f"{ROOT}/*/*/*/*"):
             if build := build_at(f"{os.path.relpath(path, scope)}.zip"):
                 yield path, scope, build
-        yield from ((path, scope, None) for path in _folders(scope, STASH))
+        yield from ((path, scope, None) for path in _folders(scope, BUNDLE_CACHE))
     for scope in _folders(node_folder, f"upstream/{_SCOPE}"):
         for cache in ("triton", "torch_extensions"):
             yield from ((path, scope, None) for path in _folders(scope, f"{cache}/*"))

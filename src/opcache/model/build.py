@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opcache.model.errors import Damaged, NewerFormat
 from opcache.model.links import Link
-from opcache.model.record import Record
 from opcache.model.request import Digest, Inputs, Key
 from opcache.model.target import Target, is_gpu, split_gpus
 
@@ -25,7 +24,7 @@ def folder_of(*parts: str) -> str:
     return "/".join([ROOT, *quoted])
 
 
-class Build(Record):
+class Build(NamedTuple):
     """A build's name: `v1/<kind>/<name>/<key>/<target>-<digest>.zip`."""
 
     folder: str
@@ -59,7 +58,7 @@ class Build(Record):
         return cls(folder, target, Digest(digest))
 
 
-class Needs(Record):
+class Needs(NamedTuple):
     """What a node must offer."""
 
     target: Target
@@ -72,7 +71,7 @@ class Needs(Record):
     links: Mapping[str, Link] = {}  # what its `-l` flags resolved to
 
 
-class Manifest(Record):
+class Manifest(NamedTuple):
     inputs: Inputs
     key: Key
     needs: Needs

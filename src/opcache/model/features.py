@@ -8,18 +8,17 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import cache
+from typing import NamedTuple
 
-from opcache.model.record import Record
 
-
-class Feature(Record):
+class Feature(NamedTuple):
     kernel: str  # its flags in /proc/cpuinfo
     level: str  # the lowest level that it can go with
     macros: str  # a pattern for the macros that a compiler defines for it
     intrinsics: str  # a pattern for the start of its intrinsics' names
 
 
-class Mention(Record):
+class Mention(NamedTuple):
     """A feature that some code names."""
 
     feature: str

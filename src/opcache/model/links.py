@@ -7,13 +7,12 @@ time, with nothing for `-l` to resolve to, and it must still compute the builder
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-
-from opcache.model.record import Record
+from typing import NamedTuple
 
 STATIC, SYSTEM = "a static library", "the system's"
 
 
-class Link(Record):
+class Link(NamedTuple):
     choice: str  # the name that a binary would load the library by, or STATIC or SYSTEM
     detail: str = ""  # whatever else decides what the linker takes from it; for SYSTEM, the file's real name
     # Its versions that hold an outdated form of some symbol. A binary that was linked earlier may get that form.

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-
-from opcache.model.record import Record
+from typing import NamedTuple
 
 READ_ONLY, S3 = "ro:", "s3://"
 _SWITCHES = ("anonymous", "requester_pays")  # true or false; the name alone means true
 _OPTIONS = ("endpoint", "profile", "region", *_SWITCHES)
 
 
-class Bucket(Record):
+class Bucket(NamedTuple):
     name: str
     prefix: str  # with no slash at either end
     options: Mapping[str, str]

@@ -5,10 +5,9 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NewType
+from typing import Any, NamedTuple, NewType
 
 from opcache.model.links import Link
-from opcache.model.record import Record
 
 Key = NewType("Key", str)  # of a request's inputs
 Digest = NewType("Digest", str)  # of some bytes
@@ -25,7 +24,7 @@ def digest_of(data: bytes) -> Digest:
     return Digest(hashlib.sha256(data).hexdigest())
 
 
-class Inputs(Record):
+class Inputs(NamedTuple):
     """All that decides what a build contains, other than its target. It holds no path, host, time or compiler."""
 
     kind: str
@@ -38,7 +37,7 @@ class Inputs(Record):
         return Key(digest_of(canonical.encode()))
 
 
-class Request(Record):
+class Request(NamedTuple):
     """Inputs, with what only this machine knows of them."""
 
     inputs: Inputs

@@ -8,8 +8,7 @@ them: `8.0+9.0`.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-
-from opcache.model.record import Record
+from typing import NamedTuple
 
 PTX = "+PTX"
 MORE_FEATURES = "etc"  # ends a list of features that is too long for a file's name
@@ -19,7 +18,7 @@ _INTEGRATED = ((5, 3), (6, 2), (7, 2), (8, 7), (10, 1))
 _UNIFIED = ((7, 2), (8, 7))  # from CUDA 13.2 on, these do run an earlier minor version's
 
 
-class Target(Record):
+class Target(NamedTuple):
     """In a build, None stands for "any": the code does not depend on that part of the hardware."""
 
     cpu: str | None = None

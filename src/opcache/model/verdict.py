@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from opcache.model.build import Build, Manifest, Needs, folder_of
 from opcache.model.errors import Damaged, NewerFormat, Untrusted
 from opcache.model.links import relinked
-from opcache.model.record import Record
 from opcache.model.request import TORCH_EXTENSION, Request
 from opcache.model.target import (
     MORE_FEATURES,
@@ -35,7 +34,7 @@ _EXTENSIONS = folder_of(TORCH_EXTENSION) + "/"
 _FAR = 100  # beyond any distance between minor versions
 
 
-class Verdict(Record):
+class Verdict(NamedTuple):
     build: Build
     manifest: Manifest | None
     cause: str | None = None  # None if accepted

@@ -12,10 +12,11 @@ from typing import Any
 from opcache.adapters import request_half
 from opcache.adapters.triton.installed import triton_version
 from opcache.adapters.triton.request import DRIVER_MODULES, LAUNCHER
-from opcache.host.capacity import job_slots
+from opcache.host.capacity import compiler_slots
 from opcache.host.folder import replace_file
 from opcache.host.memo import read_bytes
 from opcache.model.errors import Uncacheable
+from opcache.model.goal import LOADED, BuildGoal
 from opcache.model.request import (
     DEEPSPEED_OP,
     TORCH_EXTENSION,
@@ -29,7 +30,6 @@ from opcache.model.request import (
 from opcache.model.target import Target, is_amd, split_gpus
 from opcache.recipes.places import without_scratch
 from opcache.recipes.recipe import Entry, Recipe
-from opcache.recipes.want import LOADED, Want
 
 _SECONDS_TO_IMPORT = 600
 
@@ -52,10 +52,10 @@ def entry_of(request: Request, node_folder: str | None = None) -> tuple[str, Any
     return "extension", without_scratch(entry, node_folder)
 
 
-def wants_of(recipe: Recipe, cpus: Sequence[str], gpus: Sequence[str], node_folder: str | None) -> Iterator[Want]:
+def goals_of(recipe: Recipe, cpus: Sequence[str], gpus: Sequence[str], node_folder: str | None) -> Iterator[BuildGoal]:
     """Those of its tables. Its `ops` are selected like any others."""
     why, tables = recipe.path or LOADED, recipe.tables
-    wants = [
+    goals = [
         *(_extension(entry, cpus, gpus, why, recipe.path, node_folder) for entry in tables["extension"]),
         *(_launcher(entry, why, node_folder) for entry in tables["launcher"]),
         *_kernels(
@@ -63,12 +63,12 @@ def wants_of(recipe: Recipe, cpus: Sequence[str], gpus: Sequence[str], node_fold
         ),
         *(_timings(entry, why) for entry in tables["timings"]),
     ]
-    return (replace(want, recipe=recipe.path) for want in wants)
+    return (replace(goal, recipe=recipe.path) for goal in goals)
 
 
 def _extension(
     entry: Entry, cpus: Sequence[str], gpus: Sequence[str], why: str, recipe_path: str | None, node_folder: str | None
-) -> Want:
+) -> BuildGoal:
     here = os.path.dirname(os.path.abspath(recipe_path or "recipe"))
     written = f"{node_folder}/generated/{digest_of(json.dumps(entry['generated']).encode())[:32]}"
     sources = [os.path.join(written if name in entry["generated"] else here, name) for name in entry["sources"]]
@@ -88,26 +88,26 @@ def _extension(
         request = request_half(TORCH_EXTENSION).request_for(spec, node_folder)
     except (Uncacheable, OSError) as error:
         reason = f"{error.filename} cannot be read: {error.strerror}" if isinstance(error, OSError) else str(error)
-        unbuilt = Want.without_request(TORCH_EXTENSION, entry["name"], Target(), why, reason)
+        unbuilt = BuildGoal.without_request(TORCH_EXTENSION, entry["name"], Target(), why, reason)
         return replace(unbuilt, failed=bool(gpus) or not entry["with_cuda"])
     on: Sequence[str | None] = gpus if entry["with_cuda"] else [None]
-    return Want(request, [Target(cpu, gpu) for gpu in on for cpu in cpus], why)
+    return BuildGoal(request, [Target(cpu, gpu) for gpu in on for cpu in cpus], why)
 
 
-def _launcher(entry: Entry, why: str, node_folder: str | None) -> Want:
+def _launcher(entry: Entry, why: str, node_folder: str | None) -> BuildGoal:
     reason = _other_triton(entry["triton"])
     if reason:
-        return Want.without_request(TRITON_MODULE, LAUNCHER, Target(), why, reason)
-    return Want(request_half(TRITON_MODULE).request_for({**entry, "name": LAUNCHER}, node_folder), [Target()], why)
+        return BuildGoal.without_request(TRITON_MODULE, LAUNCHER, Target(), why, reason)
+    return BuildGoal(request_half(TRITON_MODULE).request_for({**entry, "name": LAUNCHER}, node_folder), [Target()], why)
 
 
-def _kernels(entries: Sequence[Entry], gpus: Sequence[str], why: str, node_folder: str | None) -> Iterator[Want]:
-    from opcache.adapters.triton import replaying
+def _kernels(entries: Sequence[Entry], gpus: Sequence[str], why: str, node_folder: str | None) -> Iterator[BuildGoal]:
+    from opcache.adapters.triton import replay
 
-    def skipped(entry: Mapping[str, Any], gpu: str | None, reason: str) -> Want:
-        return Want.without_request(TRITON_KERNEL, entry["name"].rpartition(":")[2], Target(gpu=gpu), why, reason)
+    def skipped(entry: Mapping[str, Any], gpu: str | None, reason: str) -> BuildGoal:
+        return BuildGoal.without_request(TRITON_KERNEL, entry["name"].rpartition(":")[2], Target(gpu=gpu), why, reason)
 
-    tasks: list[replaying.Task] = []
+    tasks: list[replay.Task] = []
     for entry in entries:
         reason = entry["skipped"] or _other_triton(entry["triton"]) or (None if gpus else "no GPU is named")
         if reason:
@@ -117,23 +117,23 @@ def _kernels(entries: Sequence[Entry], gpus: Sequence[str], why: str, node_folde
                 tasks.append((entry, gpu))
             else:
                 yield skipped(entry, gpu, "it was recorded on another vendor's GPU, for which Triton specialises it")
-    with closing(replaying.answers(tasks, job_slots(), _SECONDS_TO_IMPORT, node_folder, build=False)) as answers:
+    with closing(replay.answers(tasks, compiler_slots(), _SECONDS_TO_IMPORT, node_folder, build=False)) as answers:
         in_order = sorted(answers, key=lambda pair: pair[0])
     for (task, gpu), (_, answer) in zip(tasks, in_order):
         if "inputs" in answer:
             inputs, spec = Inputs(*answer["inputs"]), {"variables": {}, "entry": task, "gpu": gpu}
-            yield Want(Request(inputs, inputs.key(), spec, {}, True), [Target(gpu=gpu)], why)
+            yield BuildGoal(Request(inputs, inputs.key(), spec, {}, True), [Target(gpu=gpu)], why)
         else:
             yield replace(skipped(task, gpu, answer.get("skipped") or answer["error"]), failed="error" in answer)
 
 
-def _timings(entry: Entry, why: str) -> Want:
+def _timings(entry: Entry, why: str) -> BuildGoal:
     reason = _other_triton(entry["fields"].get("triton", ""))
     if reason:
-        return Want.without_request(TRITON_AUTOTUNE, entry["name"], Target(), why, reason)
+        return BuildGoal.without_request(TRITON_AUTOTUNE, entry["name"], Target(), why, reason)
     inputs = Inputs(TRITON_AUTOTUNE, entry["name"], entry["fields"], {})
     request = Request(inputs, inputs.key(), {"variables": {}, "timings": entry["timings"]}, {}, False)
-    return Want(request, [Target()], f"{why}: timings on {entry['fields'].get('gpu model')}")
+    return BuildGoal(request, [Target()], f"{why}: timings on {entry['fields'].get('gpu model')}")
 
 
 def _other_triton(recorded: str) -> str | None:

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from opcache.adapters import request_half
+from opcache.adapters.deepspeed import selection
+from opcache.adapters.deepspeed.configs import Config, read_config
 from opcache.adapters.deepspeed.request import deepspeed_folder
-from opcache.adapters.torch.installed import installed_torch, torch_if_any
+from opcache.adapters.deepspeed.selection import NAMED, OF_A_JOB, PERHAPS, Asked
 from opcache.adapters.triton.installed import triton_folder
+from opcache.environment import targets
+from opcache.environment.torch import installed_torch, torch_if_any
 from opcache.model.errors import UsageError
+from opcache.model.goal import BuildGoal
 from opcache.model.request import TRITON_MODULE
 from opcache.model.target import Target, is_amd
 from opcache.model.text import count
-from opcache.recipes import deepspeed_ops, entries, library, targets
-from opcache.recipes.configs import Config, read_config
-from opcache.recipes.deepspeed_ops import NAMED, OF_A_JOB, PERHAPS, Asked
+from opcache.recipes import entries, library
 from opcache.recipes.recipe import Recipe
-from opcache.recipes.want import Want
 
 TRITON, ALL = "triton", "all"
 _CPU_COLLECTIVES = Asked("deepspeed_shm_comm", "every job on the CPU accelerator loads it", PERHAPS)
@@ -44,7 +46,7 @@ def select(
     this_node: bool,
     say: Callable[[str], None],
     cluster: targets.Cluster | None = None,
-) -> list[Want]:
+) -> list[BuildGoal]:
     """A target that neither a flag nor a recipe names is the cluster's, or this node's, or else a likely one."""
     configs = list(map(read_config, selectors.configs))
     given = selectors.recipes if selectors.name_something else [library.DEFAULT]
@@ -61,15 +63,15 @@ def select(
         own = flags if overruled else (flags[0] or tuple(recipe.gpu), flags[1] or tuple(recipe.cpu))
         groups.setdefault(own, []).append(recipe)
 
-    wants: dict[object, Want] = {}
+    goals: dict[object, BuildGoal] = {}
     for named, some in groups.items():
         asked = [*(_of_flags(selectors.ops, configs) if named == flags else ()), *_of_recipes(some)]
         if asked or some:
             source = "--gpu" if flags[0] or not some else f"the gpu of {some[0].label}"
-            for want in _wants(asked, some, targets.Choice(*named, this_node, cluster, source), node_folder, say):
-                first = wants.setdefault(variant := want.request.variant, want)
-                wants[variant] = replace(first, targets=list(dict.fromkeys([*first.targets, *want.targets])))
-    return list(wants.values())
+            for goal in _goals(asked, some, targets.Choice(*named, this_node, cluster, source), node_folder, say):
+                first = goals.setdefault(variant := goal.request.variant, goal)
+                goals[variant] = replace(first, targets=list(dict.fromkeys([*first.targets, *goal.targets])))
+    return list(goals.values())
 
 
 def _of_flags(ops: Sequence[str], configs: Sequence[Config]) -> Iterator[Asked]:
@@ -86,13 +88,13 @@ def _of_recipes(recipes: Sequence[Recipe]) -> Iterator[Asked]:
         yield from (Asked(op, recipe.label, PERHAPS) for op in recipe.if_present)
 
 
-def _wants(
+def _goals(
     asked: Sequence[Asked],
     recipes: Sequence[Recipe],
     choice: targets.Choice,
     node_folder: str | None,
     say: Callable[[str], None],
-) -> list[Want]:
+) -> list[BuildGoal]:
     ops = [one for one in asked if one.op not in (TRITON, ALL)]
     every, has_triton = any(one.op == ALL for one in asked), _is_installed(triton_folder)
     tritons = sorted((one for one in asked if one.op == TRITON), key=lambda one: one.strictness == PERHAPS)
@@ -112,23 +114,23 @@ def _wants(
     gpus = choice.gpus_for(torch, through_torch) if with_gpus else []
     cpus, real_gpus = choice.cpu_levels(), [gpu for gpu in gpus if gpu]
 
-    wants = deepspeed_ops.wants_of(ops, every, cpus, gpus, node_folder, say) if with_deepspeed else []
+    goals = selection.goals_of(ops, every, cpus, gpus, node_folder, say) if with_deepspeed else []
     if needs_triton or (tritons and has_triton and (real_gpus or not gpus)):
-        wants += _driver_modules({is_amd(gpu) for gpu in real_gpus} or {bool(torch.hip)}, tritons[0].why, node_folder)
+        goals += _driver_modules({is_amd(gpu) for gpu in real_gpus} or {bool(torch.hip)}, tritons[0].why, node_folder)
     kernels = sum(not entry["skipped"] for recipe in recipes for entry in recipe.tables["kernel"])
     if kernels:
         say(f"importing the modules of {count(kernels, 'kernel')}")
-    wants += [want for recipe in recipes for want in entries.wants_of(recipe, cpus, real_gpus, node_folder)]
-    return [replace(want, named_targets=bool(choice.gpus or choice.cpus)) for want in wants]
+    goals += [goal for recipe in recipes for goal in entries.goals_of(recipe, cpus, real_gpus, node_folder)]
+    return [replace(goal, named_targets=bool(choice.gpus or choice.cpus)) for goal in goals]
 
 
-def _driver_modules(vendors: set[bool], why: str, node_folder: str | None) -> Iterator[Want]:
+def _driver_modules(vendors: set[bool], why: str, node_folder: str | None) -> Iterator[BuildGoal]:
     from opcache.adapters.triton.catalogue import driver_modules
 
     triton_folder()
     for amd in sorted(vendors):
         for spec in driver_modules(amd, node_folder):
-            yield Want(request_half(TRITON_MODULE).request_for(spec, node_folder), [Target()], why)
+            yield BuildGoal(request_half(TRITON_MODULE).request_for(spec, node_folder), [Target()], why)
 
 
 def _is_installed(folder_of_library: Callable[[], str]) -> bool:

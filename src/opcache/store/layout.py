@@ -13,10 +13,10 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 from opcache.model.build import FORMAT, ROOT, Build, folder_of
 from opcache.model.errors import StoreError
-from opcache.model.record import Record
 from opcache.model.request import BUNDLE, Digest
 from opcache.store.protocol import File, Store, files_in
 
@@ -26,11 +26,11 @@ _DIGEST, _TARGET = "[0-9a-f]{64}", r"\w[\w.+-]*"
 _FOLDER = rf"{ROOT}/[\w%-]+/[\w%-]+/{_DIGEST}"
 _BUILD = re.compile(rf"({_FOLDER})/({_TARGET})-({_DIGEST})\.zip", re.ASCII)
 _POINTER = re.compile(rf"{_FOLDER}/(\d{{1,9}})-({_DIGEST})-({_DIGEST})\.pointer", re.ASCII)
-_CLAIM = re.compile(rf"{_FOLDER}/({_TARGET})\.(\d{{1,9}})\.claim", re.ASCII)
+_LEASE = re.compile(rf"{_FOLDER}/({_TARGET})\.(\d{{1,9}})\.claim", re.ASCII)
 _TEMPORARY = re.compile(r"\.[0-9a-f]{16}\.tmp")
 
 
-class Stored(Record):
+class Stored(NamedTuple):
     build: Build
     size: int
     used: float  # when it was published or last fetched
@@ -72,13 +72,13 @@ def pointer_at(path: str) -> tuple[int, Build] | None:
     return (int(found[1]), Build(folder_of(BUNDLE, BUNDLE_NAME, found[2]), "any", Digest(found[3]))) if found else None
 
 
-def claim_path(folder: str, target: str, beat: int) -> str:
+def lease_path(folder: str, target: str, beat: int) -> str:
     return f"{folder}/{target}.{beat}.claim"
 
 
-def claim_at(path: str) -> tuple[str, int] | None:
+def lease_at(path: str) -> tuple[str, int] | None:
     """Its target, and its beat."""
-    found = _CLAIM.fullmatch(path)
+    found = _LEASE.fullmatch(path)
     return (found[1], int(found[2])) if found else None
 
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Protocol
-
-from opcache.model.record import Record
+from typing import NamedTuple, Protocol
 
 
-class File(Record):
+class File(NamedTuple):
     path: str  # from the store's root, with `/`
     size: int
     modified: float  # by the store's clock

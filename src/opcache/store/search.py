@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from opcache.host.waiting import in_parallel
+from opcache.host.parallel import in_parallel
 from opcache.model.build import Build, folder_of
 from opcache.model.errors import Gone, Refused, StoreError
 from opcache.model.node import Node
@@ -31,7 +31,7 @@ class Found(NamedTuple):
         refresh_age(self.store, self.stored)
 
 
-class Stash(Protocol):
+class BundleCache(Protocol):
     """The builds that a node has taken out of bundles."""
 
     store: Store
@@ -50,18 +50,24 @@ class Search:
         stores: Sequence[Store],
         trusted: Sequence[str] | None,
         warn: Callable[[str], None],
-        stash: Stash | None = None,
+        bundle_cache: BundleCache | None = None,
     ) -> None:
         self.request = request
         self.rejected: list[Verdict] = []
         self.failures: list[str] = []  # of stores; with any, it is not known that there is no build
         self.remarks: list[str] = []
-        self._node, self._stores, self._trusted, self._warn, self._stash = node, stores, trusted, warn, stash
+        self._node, self._stores, self._trusted, self._warn, self._bundle_cache = (
+            node,
+            stores,
+            trusted,
+            warn,
+            bundle_cache,
+        )
         self._folder = folder_of(request.kind, request.name, request.key)
 
     def accepted(self, only: Callable[[Target], bool] = lambda _: True) -> Iterator[Found]:
         """The builds that fit the node and are whole, best first within each store. Each costs one read."""
-        yield from self._stashed(only)
+        yield from self._from_bundles(only)
         for store in self._stores:
             with suppress(Gone):  # `warm` may have replaced a build since it was listed, so list once more
                 yield from self._accepted_in(store, only, again=True)
@@ -86,11 +92,11 @@ class Search:
         distinct = {verdict.reason: verdict for verdict in best_first(others)}
         return self.rejected + list(distinct.values())[:_NEIGHBOURS_SHOWN]
 
-    def _stashed(self, only: Callable[[Target], bool]) -> Iterator[Found]:
-        if self._stash:  # whatever is wrong with a copy there, the store has the last word
-            yield from Search(self.request, self._node, [self._stash.store], self._trusted, lambda _: None).accepted(
-                only
-            )
+    def _from_bundles(self, only: Callable[[Target], bool]) -> Iterator[Found]:
+        if self._bundle_cache:  # whatever is wrong with a copy there, the store has the last word
+            yield from Search(
+                self.request, self._node, [self._bundle_cache.store], self._trusted, lambda _: None
+            ).accepted(only)
 
     def _accepted_in(self, store: Store, only: Callable[[Target], bool], again: bool) -> Iterator[Found]:
         try:
@@ -99,10 +105,10 @@ class Search:
             self._failed(error)
             return
         builds = {stored.build: stored for stored in builds_among(files)}
-        if self._stash and builds:
+        if self._bundle_cache and builds:
             largest_first = sorted(filter(None, (pointer_at(file.path) for file in files)), reverse=True)
-            if self._stash.fill(store, [bundle for _, bundle in largest_first]):
-                yield from self._stashed(only)
+            if self._bundle_cache.fill(store, [bundle for _, bundle in largest_first]):
+                yield from self._from_bundles(only)
         for verdict in best_first(judge_name(build, self._node) for build in builds):
             if not verdict.accepted:
                 self.reject(verdict)

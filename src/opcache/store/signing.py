@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from opcache.model.errors import Damaged, OpcacheError, Untrusted, UsageError
-from opcache.model.keys import key_bytes, key_text
+from opcache.model.public_keys import key_bytes, key_text
 from opcache.settings import Settings
 
 SIGNATURE_BYTES = 32 + 64  # the public key, then the signature

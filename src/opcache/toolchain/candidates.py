@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from glob import escape, glob
 
-from opcache.host.packages import folders_of, nvidia_wheels
+from opcache.environment.packages import folders_of, nvidia_wheels
 
 TOOLSETS = ("/opt/rh/gcc-toolset-*/root/usr/bin", "/opt/rh/devtoolset-*/root/usr/bin")
 CUDA_PREFIXES = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/opt/nvidia/hpc_sdk/*/*/cuda/*", "/usr/lib/cuda")

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from opcache.environment.packages import folders_of, nvidia_wheels
 from opcache.host import process
 from opcache.host.folder import make_private, scratch_folder
 from opcache.host.memo import identity
-from opcache.host.packages import folders_of, nvidia_wheels
 from opcache.model.request import digest_of
 from opcache.toolchain.parts import Compiler, Toolkit
 from opcache.toolchain.rejection import Rejected

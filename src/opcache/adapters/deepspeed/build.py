@@ -18,12 +18,12 @@ from opcache.adapters.deepspeed.probes import answer_cuda_version
 from opcache.adapters.protocol import Commands, Unbuildable
 from opcache.adapters.torch import build as torch_build
 from opcache.adapters.torch.gpus import show_gpus
-from opcache.adapters.torch.includes import Closure, SearchPath
 from opcache.host import cpu, features
 from opcache.host.memo import FileMemo, read_bytes
 from opcache.model.errors import BuildError
 from opcache.model.request import Request
 from opcache.model.target import Target, wavefront_size
+from opcache.native.includes import Closure, SearchPath
 
 _ARCHITECTURES = {"x86_64": "X86_64", "aarch64": "ARM_8", "ppc64le": "PPC_64", "riscv64": "RISCV_64"}  # py-cpuinfo's
 _GPU_MACROS = rb"BF16_AVAILABLE|GPU_ARCH|ROCM_WAVEFRONT_SIZE"  # which DeepSpeed sets from the GPU, for host code too

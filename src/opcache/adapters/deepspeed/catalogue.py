@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from opcache.adapters.deepspeed.builders import import_builders
 from opcache.adapters.deepspeed.request import deepspeed_folder
-from opcache.adapters.torch.installed import installed_torch
 from opcache.adapters.torch.request import has_device_code
+from opcache.environment.torch import installed_torch
 from opcache.host import process
 from opcache.model.errors import OpcacheError
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from opcache.adapters.deepspeed import probes
 from opcache.adapters.deepspeed.request import ACCELERATORS, deepspeed_folder, request_for, spec_of
-from opcache.adapters.native import import_extension
+from opcache.host.extension import import_extension
 from opcache.model.request import Request
 
 if TYPE_CHECKING:

@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opcache.adapters.torch.installed import installed_torch, not_installed, variables
+from opcache.environment.packages import assignments, folders_of
+from opcache.environment.torch import installed_torch, not_installed, variables
 from opcache.host.memo import read_bytes, tree_fact
-from opcache.host.packages import assignments, folders_of
 from opcache.model.request import DEEPSPEED_OP, Digest, Inputs, Request, digest_of
 
 ACCELERATORS = ("cpu", "cuda")  # ROCm's is called cuda too

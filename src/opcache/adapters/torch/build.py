@@ -15,11 +15,11 @@ from typing import Any
 
 from opcache.adapters.protocol import Commands, Compile
 from opcache.adapters.torch import gpus, overrides, patches
-from opcache.adapters.torch.folders import is_toolkit
 from opcache.adapters.torch.request import FLAG_LISTS
 from opcache.model.errors import BuildError
 from opcache.model.request import Request
 from opcache.model.target import Target
+from opcache.native.folders import is_toolkit
 
 
 class _Written(BaseException):

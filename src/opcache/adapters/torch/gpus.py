@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 from opcache.adapters.protocol import Commands
 from opcache.adapters.torch import architectures
-from opcache.adapters.torch.installed import Torch, installed_torch
+from opcache.environment.torch import Torch, installed_torch
 from opcache.model.request import TORCH_EXTENSION, Request
 from opcache.model.target import PTX, Target, capability, is_amd, join_gpus, split_gpus
 

@@ -42,7 +42,7 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
 
     @wraps(original)
     def jit_compile(*args: Any, **kwargs: Any) -> Any:
-        from opcache.adapters.torch.loading import load
+        from opcache.adapters.torch.load import load
 
         try:
             bound = signature.bind(*args, **kwargs)

@@ -9,18 +9,17 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from itertools import dropwhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from opcache.adapters.torch import patches
-from opcache.adapters.torch.flags import Flags, words_of
-from opcache.adapters.torch.folders import is_system, may_hold_users
-from opcache.adapters.torch.includes import Closure
-from opcache.adapters.torch.linking import Libraries
-from opcache.adapters.torch.search import Search
 from opcache.host.memo import FileMemo
 from opcache.model.links import Link
-from opcache.model.record import Record
 from opcache.model.request import Digest
+from opcache.native.flags import Flags, words_of
+from opcache.native.folders import is_system, may_hold_users
+from opcache.native.includes import Closure
+from opcache.native.linker import Libraries
+from opcache.native.search import Search
 
 Overrides = Mapping[str, Sequence[str]]
 
@@ -66,7 +65,7 @@ def key_fields(overrides: Overrides) -> dict[str, str]:
     return {name: text for name, text in fields.items() if text}
 
 
-class Addition(Record):
+class Addition(NamedTuple):
     fields: dict[str, str]
     sources: dict[str, Digest]
     paths: dict[str, str]

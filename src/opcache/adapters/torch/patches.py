@@ -144,7 +144,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _portable(folder: str, torch: str, toolkit: str) -> str:
-    from opcache.adapters.torch.folders import is_toolkits
+    from opcache.native.folders import is_toolkits
 
     if f"{folder}/".startswith(f"{torch}/"):
         return TORCH + folder[len(torch) :]

@@ -7,18 +7,18 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opcache.adapters.torch import architectures, overrides, patches
-from opcache.adapters.torch.directives import assembled
-from opcache.adapters.torch.flags import Flags, words_of
-from opcache.adapters.torch.folders import holds_toolkit, may_hold_users
-from opcache.adapters.torch.includes import Closure
-from opcache.adapters.torch.installed import HIPCC_VARIABLES, NVCC_VARIABLES, installed_torch
-from opcache.adapters.torch.linking import Libraries
-from opcache.adapters.torch.search import Search
+from opcache.environment.torch import HIPCC_VARIABLES, NVCC_VARIABLES, installed_torch
 from opcache.host.memo import FileMemo
 from opcache.host.memory import name_of
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TORCH_EXTENSION, Inputs, Request, digest_of
 from opcache.model.text import some_of
+from opcache.native.directives import assembled
+from opcache.native.flags import Flags, words_of
+from opcache.native.folders import holds_toolkit, may_hold_users
+from opcache.native.includes import Closure
+from opcache.native.linker import Libraries
+from opcache.native.search import Search
 
 FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")

@@ -16,7 +16,7 @@ from contextlib import suppress
 from functools import wraps
 from typing import TYPE_CHECKING, Any
 
-from opcache.adapters.triton.insides import code_variables, jit_function, lookup
+from opcache.adapters.triton.compat import code_variables, jit_function, lookup
 from opcache.adapters.triton.installed import triton_version
 from opcache.model.errors import CacheMiss
 from opcache.model.request import TRITON_AUTOTUNE, Inputs, Request, digest_of

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from opcache.adapters.protocol import Commands
-from opcache.adapters.triton.insides import build_function, rebind
+from opcache.adapters.triton.compat import build_function, rebind
 from opcache.adapters.triton.installed import triton_folder
 from opcache.model.errors import BuildError
 from opcache.model.request import Request

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opcache.adapters.triton import values
-from opcache.adapters.triton.insides import code_variables, jit_function, lookup
+from opcache.adapters.triton.compat import code_variables, jit_function, lookup
 from opcache.adapters.triton.installed import triton_folder, triton_version
 from opcache.adapters.triton.reads import reads_of
 from opcache.host.memo import file_digest

@@ -10,7 +10,7 @@ from typing import Any
 
 from opcache import __version__
 from opcache.adapters.triton import wide
-from opcache.adapters.triton.insides import backend_namespaces, build_function, lookup, rebind
+from opcache.adapters.triton.compat import backend_namespaces, build_function, lookup, rebind
 from opcache.adapters.triton.installed import installation_fact, triton_folder
 from opcache.adapters.triton.request import spec_of
 from opcache.host import process

@@ -11,7 +11,7 @@ from functools import cache, wraps
 from pathlib import PosixPath
 from typing import Any
 
-from opcache.adapters.triton.insides import lookup, rebind
+from opcache.adapters.triton.compat import lookup, rebind
 from opcache.host.descriptor import Descriptor
 from opcache.host.memory import is_in_memory, is_lost, memory_code, memory_file, name_of
 

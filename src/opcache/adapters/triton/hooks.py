@@ -8,7 +8,7 @@ from functools import lru_cache, wraps
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from opcache.adapters.triton.insides import lookup, rebind
+from opcache.adapters.triton.compat import lookup, rebind
 from opcache.adapters.triton.installed import installation_fact
 from opcache.host.memo import identity
 

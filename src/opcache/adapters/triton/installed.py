@@ -8,9 +8,9 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
-from opcache.adapters.torch.installed import not_installed
+from opcache.environment.packages import folders_of
+from opcache.environment.torch import not_installed
 from opcache.host.memo import identity, read_bytes, tree_fact
-from opcache.host.packages import folders_of
 
 T = TypeVar("T")
 

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from functools import cache, wraps
 from typing import TYPE_CHECKING, Any
 
-from opcache.adapters.triton.insides import backend_namespaces, lookup, rebind
+from opcache.adapters.triton.compat import backend_namespaces, lookup, rebind
 from opcache.host.memo import file_digest, read_bytes
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TRITON_KERNEL, Request

@@ -14,7 +14,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from opcache.adapters.triton.insides import Namespace, backend_namespaces, build_function, lookup, rebind
+from opcache.adapters.triton.compat import Namespace, backend_namespaces, build_function, lookup, rebind
 from opcache.adapters.triton.request import LAUNCHER, request_for, spec_of
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TRITON_MODULE, Request

@@ -1,110 +1,100 @@
-"""The process that makes a recipe's kernels again, with a stand-in for the GPU. It imports the kernels' modules."""
+"""Share a recipe's kernels out among processes that each run `replay`, and collect their answers."""
 
 from __future__ import annotations
 
 import json
 import os
-import sys
-import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import tempfile
+import time
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opcache.adapters.triton import calls, kernels, stand_in, values
-from opcache.adapters.triton.hooks import remember_own_hash
-from opcache.adapters.triton.insides import lookup
-from opcache.host.folder import replace_file
-from opcache.model.errors import Uncacheable
-from opcache.model.request import Request
+from opcache.adapters.triton import worker
+from opcache.host import process
+from opcache.host.folder import scratch_folder
 
-ORDERS, ANSWER = "orders.json", "answer.json"
-
-
-class _Done(BaseException):
-    """Ends `compile` before it loads anything onto a GPU."""
+Task = tuple[Mapping[str, Any], str]  # a kernel's entry, and a GPU
+Batch = tuple[list[int], bool]  # the indices of one process's tasks, and whether its torch is shown the GPU
+_POLL_SECONDS = 0.02
 
 
-class _Products:
-    """Stands where the loader does in a job, and has nothing."""
+def answers(
+    tasks: Sequence[Task], slots: int, timeout: float, node_folder: str | None, build: bool
+) -> Generator[tuple[int, dict[str, Any]], None, None]:
+    """Each task's index and answer, as they come. Closing the generator ends every process.
 
-    def __init__(self) -> None:
-        self.folder: Path | None = None  # for the files; None if only the request is wanted
-
-    @contextmanager
-    def turn(self, request: Request) -> Iterator[None]:
-        yield
-
-    def fetch(self, request: Request, entry: object) -> None:
-        if self.folder is None:
-            raise _Done({"inputs": request.inputs})
-
-    def reuse(self, request: Request) -> bool:
-        return False
-
-    def decline(self, kind: str, name: str, reason: str) -> None:
-        raise Uncacheable(reason)
-
-    def keep(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float, entry: object) -> None:
-        for name, content in files.items():
-            replace_file(f"{self.folder}/files/{name}", content)
-        raise _Done({"inputs": request.inputs, "main": main, "seconds": seconds})
-
-
-def main(folder: str) -> None:
-    """Answer entry N of the orders in `folder`/N."""
-    entries, gpu, node_folder, build, show_to_torch = json.loads(Path(folder, ORDERS).read_bytes())
-    import triton
-
-    # First, as a script's folder is in a job.
-    sys.path[:0] = dict.fromkeys(entry["path"] for entry in entries if entry["path"] not in ("", *sys.path))
-    products = _Products()
-    remember_own_hash("triton_key", node_folder)
-    kernels.patch(lambda: products)
-    stand_in.show_to_triton(gpu)
-    if show_to_torch:
-        stand_in.show_to_torch(gpu)
-    for entry in entries:  # once, and not in each child
-        with suppress(Uncacheable):
-            values.kernel_named(entry["name"])
-    with suppress(Exception):
-        lookup("triton_key", "triton.runtime.cache", "triton.compiler.compiler")()
-
-    for index, entry in enumerate(entries):
-        own = Path(folder, str(index))
-        products.folder = own if build else None
-        os.environ["TRITON_CACHE_DIR"] = f"{own}/cache"
-        _in_a_child(lambda entry=entry: _answer(entry, gpu, triton.compile), own / ANSWER)  # type: ignore[misc]
-    os._exit(0)  # torch takes a second to shut down
-
-
-def _in_a_child(work: Callable[[], object], answer: Path) -> None:
-    """LLVM ends the process on some errors, and a kernel has variables of its own."""
-    child = os.fork()
-    if child == 0:
+    An answer has `skipped` or `error`; or else `inputs`, and with `build` also `files`, `main` and `seconds`.
+    """
+    by_gpu: dict[str, list[int]] = {}
+    for index, (_, gpu) in enumerate(tasks):
+        by_gpu.setdefault(gpu, []).append(index)
+    # Each process pays for importing the kernels' modules, which is all the work there is without `build`.
+    parts = -(-slots // len(by_gpu)) if build and tasks else 1
+    queue = deque((some[part::parts], True) for some in by_gpu.values() for part in range(min(parts, len(some))))
+    running: list[_Share] = []
+    with scratch_folder(node_folder) as scratch:
         try:
-            replace_file(str(answer), json.dumps(work()).encode())
+            while queue or running:
+                while queue and len(running) < slots:
+                    running.append(_Share(tasks, queue.popleft(), scratch, node_folder, build))
+                for share in list(running):
+                    yield from share.collect(timeout)
+                    if share.done:
+                        running.remove(share)
+                        share.child.stop()
+                        queue += share.retries
+                time.sleep(_POLL_SECONDS)
         finally:
-            os._exit(0)
-    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if not answer.exists():
-        replace_file(str(answer), json.dumps({"error": f"Triton's compiler died with status {status}"}).encode())
+            for share in running:
+                share.child.stop()
 
 
-def _answer(entry: Mapping[str, Any], gpu: str, compile_: Callable[..., Any]) -> dict[str, Any]:
-    os.environ.update(entry["variables"])
-    try:
-        values.kernel_named(entry["name"])
-    except Uncacheable as error:
-        return {"skipped": str(error), "not imported": True}
-    try:
-        calls.repeat(entry, gpu, compile_)
-    except _Done as done:
-        return dict(done.args[0])
-    except Uncacheable as error:
-        return {"skipped": str(error)}
-    except Exception as error:
-        traceback.print_exc()
-        cause = f"\n{error.__cause__}" if error.__cause__ else ""
-        return {"error": f"{type(error).__name__}: {error}{cause}"}
-    return {"error": "this Triton's kernel cache is not recognised"}
+class _Share:
+    def __init__(self, tasks: Sequence[Task], batch: Batch, scratch: str, node_folder: str | None, build: bool) -> None:
+        indices, self._shown = batch
+        self._left = deque(enumerate(indices))
+        self._modules = {index: tasks[index][0]["name"].partition(":")[0] for index in indices}
+        self._not_imported: list[int] = []
+        self._apart: list[Batch] = []
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._since = time.monotonic()
+        orders = [[tasks[index][0] for index in indices], tasks[indices[0]][1], node_folder, build, self._shown]
+        (self._folder / worker.ORDERS).write_text(json.dumps(orders))
+        # The user's own environment, which their modules may need. Triton's hash covers what of it changes the code.
+        environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_MANAGER"}
+        environment.update(OPCACHE_DISABLE="1", CUDA_VISIBLE_DEVICES="", TRITON_CACHE_DIR=f"{self._folder}/cache")
+        command = process.python_command(worker.__name__, str(self._folder))
+        with (self._folder / "log").open("wb") as log:
+            self.child = process.Child(command, environment, os.getcwd(), log)
+
+    @property
+    def done(self) -> bool:
+        return not self._left
+
+    @property
+    def retries(self) -> list[Batch]:
+        """A module that really uses the GPU when torch reports one may still import where torch reports none."""
+        return [*self._apart, *([(self._not_imported, False)] if self._not_imported else [])]
+
+    def collect(self, timeout: float) -> Generator[tuple[int, dict[str, Any]], None, None]:
+        ended = self.child.process.poll() is not None
+        while self._left and (own := self._folder / str(self._left[0][0]) / worker.ANSWER).exists():
+            files = {path.name: path.read_bytes() for path in own.parent.glob("files/*")}
+            index, answer = self._left.popleft()[1], json.loads(own.read_bytes())
+            if answer.pop("not imported", False) and self._shown:
+                self._not_imported.append(index)
+            else:
+                yield index, {**answer, "files": files}
+            self._since = time.monotonic()
+        if self._left and (ended or time.monotonic() - self._since > timeout):
+            last_line = (self._folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
+            what = f"died: {last_line or 'it was killed'}" if ended else f"gave no answer within {timeout:g} s"
+            left = [index for _, index in self._left]
+            self._left.clear()
+            modules = dict.fromkeys(self._modules[index] for index in left)
+            if len(modules) > 1:  # only one of them may be at fault
+                self._apart = [([i for i in left if self._modules[i] == module], self._shown) for module in modules]
+            else:
+                yield from ((i, {"error": f"the process that imports {self._modules[i]} {what}"}) for i in left)

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from opcache.adapters.triton.installed import triton_folder, triton_version
+from opcache.environment.packages import python_fields
 from opcache.host.memo import read_bytes
-from opcache.host.packages import python_fields
 from opcache.model.errors import Uncacheable
 from opcache.model.request import TRITON_MODULE, Inputs, Request, digest_of
 

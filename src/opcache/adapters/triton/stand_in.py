@@ -11,7 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opcache.adapters.triton.calls import target_of
-from opcache.adapters.triton.insides import lookup, rebind
+from opcache.adapters.triton.compat import lookup, rebind
 from opcache.model.target import capability, is_amd
 
 _MULTIPROCESSORS, _REGISTERS, _MEMORY = 108, 65536, 80 * 2**30  # an A100's

@@ -6,7 +6,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from opcache.adapters.triton.insides import jit_function
+from opcache.adapters.triton.compat import jit_function
 from opcache.model.errors import Uncacheable
 
 _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "set": set}

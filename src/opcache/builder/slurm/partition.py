@@ -9,12 +9,12 @@ from functools import cached_property, partial
 from opcache.builder.slurm.kinds import Node, kinds_of
 from opcache.builder.slurm.queue import Queue, Refusal, Task, ask
 from opcache.host import cpu, features
-from opcache.host.capacity import MEMORY_PER_JOB
+from opcache.host.capacity import MEMORY_PER_COMPILER
 from opcache.model.errors import BuildError, UsageError
+from opcache.model.goal import BuildGoal
 from opcache.model.request import DEEPSPEED_OP
 from opcache.model.target import Target, join_gpus, level_of
 from opcache.model.text import count, some_of, suggestion
-from opcache.recipes.want import Want
 
 _MOST_CPUS = 4  # an op has few files
 _USABLE = ("alloc", "comp", "idle", "mix", "plnd", "resv")
@@ -32,9 +32,9 @@ class Partition:
             self._visited[with_gpus] = self._visit(with_gpus)
         return self._visited[max(self._visited)]
 
-    def narrowed(self, want: Want) -> Want:
+    def narrowed(self, goal: BuildGoal) -> BuildGoal:
         """Keep only those features of the visited CPUs that the code names, so that like kinds share a build."""
-        request, visited = want.request, {target.cpu for some in self._visited.values() for target in some}
+        request, visited = goal.request, {target.cpu for some in self._visited.values() for target in some}
         is_native = request.kind == DEEPSPEED_OP or any("=native" in value for value in request.inputs.fields.values())
 
         def narrow(described: str | None) -> str | None:
@@ -44,11 +44,11 @@ class Partition:
             named = features.mentioned(request, request.paths.values(), level) if is_native else ()
             return features.description(level, (name for name, _ in named), partial(features.of, described))
 
-        return replace(want, targets=list(dict.fromkeys(one._replace(cpu=narrow(one.cpu)) for one in want.targets)))
+        return replace(goal, targets=list(dict.fromkeys(one._replace(cpu=narrow(one.cpu)) for one in goal.targets)))
 
     def resources(self) -> list[str]:
         """Options for a building task that every node can meet, where the user has given none."""
-        options, each = self._queue.options, MEMORY_PER_JOB // 2**20
+        options, each = self._queue.options, MEMORY_PER_COMPILER // 2**20
         nodes = {node.name: node for kind in self._kinds for node in kind if node.name not in self._silent}
         memory = min(node.megabytes for node in nodes.values())
         counted = memory >= each  # a site that does not count memory says that a node has 1 MB
@@ -138,7 +138,7 @@ class Partition:
 
 def look(with_gpus: bool) -> tuple[str, Target]:
     """Runs on a node."""
-    from opcache.adapters.torch.installed import torch_if_any
+    from opcache.environment.torch import torch_if_any
 
     gpus = torch_if_any(None).node().gpus() if with_gpus else None
     return cpu.machine(), Target(features.this_cpu(), join_gpus(gpus or ()))

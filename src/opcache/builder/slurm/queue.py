@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 from opcache.builder.slurm.options import Options
 from opcache.host import process
-from opcache.host.waiting import within
+from opcache.host.deadline import within
 from opcache.model.errors import BuildError, UsageError
 from opcache.model.text import count
 from opcache.settings import Settings

@@ -16,20 +16,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcache.adapters import request_half
-from opcache.builder.job import label_of
+from opcache.builder.compilation import label_of
 from opcache.builder.lines import Lines
 from opcache.builder.report import FAILED, STATUSES, Progress, Report, Result
 from opcache.builder.slurm.options import Options
 from opcache.builder.slurm.partition import Partition
 from opcache.builder.slurm.queue import Queue, Task
-from opcache.host.capacity import job_slots
+from opcache.host.capacity import compiler_slots
 from opcache.host.folder import find_node_folder, make_private, scratch_folder
 from opcache.model.build import Build
 from opcache.model.errors import OpcacheError, UsageError
+from opcache.model.goal import BuildGoal
 from opcache.model.request import DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE
 from opcache.model.target import Target
 from opcache.model.text import count, some_of
-from opcache.recipes.want import Want
 from opcache.settings import Settings
 from opcache.store import Store, add_to_each
 from opcache.store.archive import pack, unpack
@@ -40,7 +40,7 @@ _SMALL_BUILDS_IN_A_TASK = 50  # each takes about a second
 
 
 class _Done(NamedTuple):
-    results: list[list[Result]]  # for each want
+    results: list[list[Result]]  # for each goal
     archives: dict[Build, bytes]
 
 
@@ -80,13 +80,13 @@ class Slurm:
     def build(self, reports: Sequence[Report], stores: Sequence[Store], progress: Progress) -> None:
         shares = list(_shares([report for report in reports if report.lacking()]))
         settings = self._settings._replace(store=(), sign_key=None, trusted_keys=None)
-        work = [([replace(r.want, targets=[x.target for x in r.lacking()]) for r in some], settings) for some in shares]
+        work = [([replace(r.goal, targets=[x.target for x in r.lacking()]) for r in some], settings) for some in shares]
         tasks = dict(zip(self._queue.submit(run_task, work, self.partition.resources()), shares))
         job = next(iter(tasks)).id.partition("_")[0]
         self._queue.say(f"submitted {count(len(tasks), 'task')} as Slurm job {job}, with logs in {self.folder}")
 
         def label(task: Task) -> str:
-            return f"{some_of(list(dict.fromkeys(r.want.request.name for r in tasks[task])))} in task {task.id}"
+            return f"{some_of(list(dict.fromkeys(r.goal.request.name for r in tasks[task])))} in task {task.id}"
 
         for task, done, error in self._queue.outcomes(lambda task: progress.started(label(task), None)):
             for number, report in enumerate(tasks[task]):
@@ -116,43 +116,43 @@ class Slurm:
 def _shares(reports: Sequence[Report]) -> Iterator[Sequence[Report]]:
     """All of an op's targets stay together, since those that its code does not depend on share one build."""
     large = (DEEPSPEED_OP, TORCH_EXTENSION)
-    small = [report for report in reports if report.want.request.kind not in large]
-    yield from ([report] for report in reports if report.want.request.kind in large)
+    small = [report for report in reports if report.goal.request.kind not in large]
+    yield from ([report] for report in reports if report.goal.request.kind in large)
     yield from (small[at : at + _SMALL_BUILDS_IN_A_TASK] for at in range(0, len(small), _SMALL_BUILDS_IN_A_TASK))
 
 
-def run_task(work: tuple[list[Want], Settings]) -> _Done:
+def run_task(work: tuple[list[BuildGoal], Settings]) -> _Done:
     """Runs on a node. What it prints is the task's log."""
     from opcache.builder.warm import Builder
 
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would have it outlive scancel
-    (wants, settings), lines = work, Lines(lambda line: print(f"opcache: {line}", flush=True))
+    (goals, settings), lines = work, Lines(lambda line: print(f"opcache: {line}", flush=True))
     node_folder = find_node_folder(settings.node_dir, lines.warn)
     allotted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # which not every site enforces
-    jobs = settings.jobs or min(job_slots(), int(allotted) if allotted.isdecimal() else 1)
+    jobs = settings.jobs or min(compiler_slots(), int(allotted) if allotted.isdecimal() else 1)
     with scratch_folder(node_folder) as temporary:
-        own, checked = FolderStore(temporary), [_as_seen_here(want, node_folder) for want in wants]
+        own, checked = FolderStore(temporary), [_as_seen_here(goal, node_folder) for goal in goals]
         reports = Builder(settings._replace(jobs=jobs), [own], node_folder, lines).warm(checked, bundle=False)
         for report in reports:
             for result in filter(lambda result: result.error, report.results):
                 print(Path(result.log).read_text(errors="replace") if result.log else "")
-                lines.say(f"{label_of(report.want.request, result.target)}: {result.error}")
+                lines.say(f"{label_of(report.goal.request, result.target)}: {result.error}")
         archives = {build: own.read(build.path, size) for build, size, _ in builds_in(own)}
     return _Done([report.results for report in reports], archives)
 
 
-def _as_seen_here(want: Want, node_folder: str | None) -> Want:
+def _as_seen_here(goal: BuildGoal, node_folder: str | None) -> BuildGoal:
     """A node may have other files at the same paths. Its build must not get the key of the submitter's."""
-    request = want.request
+    request = goal.request
     if request.kind not in (DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE):  # a kernel's key is checked as it is built
-        return want
+        return goal
     try:
         here = request_half(request.kind).request_for(request.spec, node_folder)
         if here.key == request.key:
-            return replace(want, request=here)
+            return replace(goal, request=here)
         fields = request.inputs.fields.items() ^ here.inputs.fields.items()
         sources = request.inputs.sources.items() ^ here.inputs.sources.items()
         reason = f"another {some_of(sorted({name for name, _ in sources or fields}))}"
     except (OpcacheError, OSError) as error:
         reason = str(error)
-    return replace(want, skipped=f"{os.uname().nodename} does not see what this machine does: {reason}", failed=True)
+    return replace(goal, skipped=f"{os.uname().nodename} does not see what this machine does: {reason}", failed=True)

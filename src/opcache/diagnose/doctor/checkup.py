@@ -10,13 +10,13 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from opcache.adapters.torch.installed import Torch, torch_if_any
 from opcache.diagnose.doctor import leftovers, machine, needs, places
 from opcache.diagnose.doctor.examining import examine
 from opcache.diagnose.doctor.notes import BUILD, REMARK, RUN, STOCK, Case, Examiner, Fact, Finding, Lacking, Note, Open
+from opcache.environment.torch import Torch, torch_if_any
 from opcache.faults.catalogue import command_for, faults
+from opcache.host.deadline import within
 from opcache.host.folder import find_node_folder, nearest_existing
-from opcache.host.waiting import within
 from opcache.recipes.selection import Selectors
 from opcache.settings import Settings
 

@@ -17,9 +17,9 @@ from opcache import loader
 from opcache.diagnose.doctor.notes import RUN, Case, Finding, Note, Open, Step
 from opcache.diagnose.logs.judging import explain
 from opcache.diagnose.logs.sightings import sightings_in
+from opcache.environment.packages import folders_of
 from opcache.host import process
 from opcache.host.memo import read_bytes
-from opcache.host.packages import folders_of
 from opcache.loader.activation import job_environment
 from opcache.model.errors import CacheMiss
 from opcache.model.location import READ_ONLY

@@ -11,12 +11,12 @@ from contextlib import suppress
 from glob import glob
 from pathlib import Path
 
-from opcache.adapters.torch.installed import Torch, torch_if_any
 from opcache.diagnose.doctor.notes import REMARK, STOCK, Case, Fact, Finding, Note, Step
 from opcache.diagnose.doctor.places import unusable
+from opcache.environment.packages import folders_of
+from opcache.environment.torch import Torch, torch_if_any
 from opcache.host import process
 from opcache.host.folder import folder_fault, is_shared, nearest_existing
-from opcache.host.packages import folders_of
 from opcache.model.shell import quoted
 from opcache.model.text import count
 

@@ -11,13 +11,13 @@ from importlib import metadata
 
 from opcache import loader
 from opcache.adapters.deepspeed.request import deepspeed_version
-from opcache.adapters.torch.installed import torch_if_any
 from opcache.diagnose.doctor.notes import RISK, RUN, Case, Fact, Finding, Note, Step
+from opcache.environment.packages import assignments, folders_of
+from opcache.environment.torch import torch_if_any
 from opcache.host import cpu
-from opcache.host.capacity import MEMORY_PER_JOB, job_slots, usable_memory
-from opcache.host.packages import assignments, folders_of
+from opcache.host.capacity import MEMORY_PER_COMPILER, compiler_slots, usable_memory
 from opcache.loader.activation import BOOTSTRAP
-from opcache.loader.enabling import pth_file
+from opcache.loader.pth import pth_file
 from opcache.model.text import count
 
 
@@ -29,9 +29,9 @@ def examine(case: Case) -> Iterator[Note]:
     yield Fact("DeepSpeed", next(map(deepspeed_version, folders_of("deepspeed")), "not installed"))
     yield Fact("Triton", next(map(_version_in, folders_of("triton")), "not installed"))
     yield Fact("loader", _loader())
-    yield Fact("CPU", f"{cpu.levels()[-1]}, with room for {count(job_slots(), 'compiler')} at once")
+    yield Fact("CPU", f"{cpu.levels()[-1]}, with room for {count(compiler_slots(), 'compiler')} at once")
     memory = usable_memory()
-    if memory is not None and memory < MEMORY_PER_JOB * 0.8:
+    if memory is not None and memory < MEMORY_PER_COMPILER * 0.8:
         yield Finding("compiler-oom-killed", RISK, f"only {memory / 2**30:.1f} GiB is usable, so a compiler may be")
     if torch.hip:
         yield from _precision()

@@ -7,19 +7,19 @@ from dataclasses import replace
 from functools import partial
 
 from opcache.adapters.deepspeed.catalogue import ops_of
-from opcache.adapters.torch.installed import torch_if_any
 from opcache.adapters.torch.request import has_device_code
 from opcache.builder.report import FAILED, MISS
 from opcache.diagnose.doctor import imports, stock, tools
 from opcache.diagnose.doctor.notes import BUILD, REMARK, RISK, RUN, Case, Fact, Finding, Lacking, Note, Step, Then
 from opcache.diagnose.doctor.tools import Needs
-from opcache.loader.checking import check
+from opcache.environment.torch import torch_if_any
+from opcache.loader.check import check
 from opcache.model import verdict
 from opcache.model.errors import NoTarget, NotInstalled, OpcacheError, UsageError
+from opcache.model.goal import BuildGoal
 from opcache.model.request import DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE
 from opcache.model.text import some_of
 from opcache.recipes.selection import Selectors, select
-from opcache.recipes.want import Want
 from opcache.store import open_stores
 from opcache.toolchain.candidates import stock_compilers
 
@@ -35,12 +35,12 @@ def examine(selectors: Selectors, case: Case) -> Iterator[Note]:
     torch, assumed = torch_if_any(case.scratch), False
     try:
         try:
-            wants = select(selectors, case.scratch, this_node=True, say=lambda _: None)
+            goals = select(selectors, case.scratch, this_node=True, say=lambda _: None)
         except NoTarget:
             gpu, assumed = "gfx90a" if torch.hip else "8.0", True
             evidence = f"this is a GPU build of torch, so the answers are for --gpu {gpu}"
             yield Finding("no-gpu-at-build", REMARK, evidence, "Name the GPU that you train on, with `--gpu`.")
-            wants = select(replace(selectors, gpus=[gpu]), case.scratch, this_node=True, say=lambda _: None)
+            goals = select(replace(selectors, gpus=[gpu]), case.scratch, this_node=True, say=lambda _: None)
     except OpcacheError as error:
         if isinstance(error, UsageError) and not isinstance(error, NotInstalled):
             raise
@@ -49,31 +49,31 @@ def examine(selectors: Selectors, case: Case) -> Iterator[Note]:
         yield Then(partial(imports.examine, ["torch", "deepspeed"]))
         return
 
-    with_deepspeed = any(want.request.kind == DEEPSPEED_OP for want in wants)
+    with_deepspeed = any(goal.request.kind == DEEPSPEED_OP for goal in goals)
     yield Then(partial(imports.examine, ["torch", *["deepspeed"] * with_deepspeed]))
-    needs = _needs_of([want for want in wants if not (want.prebuilt or want.skipped)])
-    yield Fact("needed", some_of(list(dict.fromkeys(want.request.name for want in wants)), 12) or "nothing")
+    needs = _needs_of([goal for goal in goals if not (goal.prebuilt or goal.skipped)])
+    yield Fact("needed", some_of(list(dict.fromkeys(goal.request.name for goal in goals)), 12) or "nothing")
     yield Then(partial(tools.examine, needs))
     yield from [Then(stock.ninja), Then(partial(stock.answers, stock_compilers()[1]))] if needs.cxx else []
     if torch.cuda and not assumed and torch.node().gpus():
         yield from _driver(case)
     yield Step("searching the stores", RUN)
-    yield from _hits(wants, case)
+    yield from _hits(goals, case)
 
 
-def _needs_of(wants: Sequence[Want]) -> Needs:
-    def needs_toolkit(want: Want) -> bool:
-        request = want.request
+def _needs_of(goals: Sequence[BuildGoal]) -> Needs:
+    def needs_toolkit(goal: BuildGoal) -> bool:
+        request = goal.request
         if request.kind == DEEPSPEED_OP:
             return ops_of(request.spec["accelerator"])[request.name].has_device_code
         return request.kind == TORCH_EXTENSION and has_device_code(request.spec["sources"])
 
-    kinds, certain = {want.request.kind for want in wants}, [want for want in wants if not want.optional]
+    kinds, certain = {goal.request.kind for goal in goals}, [goal for goal in goals if not goal.optional]
     return Needs(
         cxx=not kinds.isdisjoint((DEEPSPEED_OP, TORCH_EXTENSION)),
         cc=TRITON_MODULE in kinds,
-        gpus=sorted({str(target.gpu) for want in filter(needs_toolkit, wants) for target in want.targets}),
-        libaio=any(want.request.kind == DEEPSPEED_OP and want.request.name in ("async_io", "gds") for want in certain),
+        gpus=sorted({str(target.gpu) for goal in filter(needs_toolkit, goals) for target in goal.targets}),
+        libaio=any(goal.request.kind == DEEPSPEED_OP and goal.request.name in ("async_io", "gds") for goal in certain),
     )
 
 
@@ -86,18 +86,18 @@ def _driver(case: Case) -> Iterator[Note]:
         yield from (Finding("libcuda-not-found", RUN, f"libcuda.so.1 is the toolkit's stub, {stub}") for stub in stubs)
 
 
-def _hits(wants: Sequence[Want], case: Case) -> Iterator[Note]:
+def _hits(goals: Sequence[BuildGoal], case: Case) -> Iterator[Note]:
     warnings: list[str] = []
     reports = check(
-        wants, case.settings, open_stores(case.settings), case.node_folder and case.scratch, warnings.append
+        goals, case.settings, open_stores(case.settings), case.node_folder and case.scratch, warnings.append
     )
-    lacking = [report for report in reports if report.status in (MISS, FAILED) and not report.want.optional]
+    lacking = [report for report in reports if report.status in (MISS, FAILED) and not report.goal.optional]
     for report in lacking:
         for rejected in (rejected for result in report.results for rejected in result.verdicts[:1]):
-            evidence = f"{report.want.request.name}: {rejected.build.short} {rejected.reason}"
+            evidence = f"{report.goal.request.name}: {rejected.build.short} {rejected.reason}"
             fault = (
                 "libstdcxx-too-old" if "this node's is older" in rejected.reason else _FAULTS.get(str(rejected.cause))
             )
             fix = "Run `opcache check` with the same selectors: it prints the command that fills this."
             yield Finding(fault or "cache-miss", RISK if fault else REMARK, evidence, fix)
-    yield Lacking(list(dict.fromkeys(report.want.request.name for report in lacking)))
+    yield Lacking(list(dict.fromkeys(report.goal.request.name for report in lacking)))

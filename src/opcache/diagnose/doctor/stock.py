@@ -6,11 +6,11 @@ import os
 import shutil
 from collections.abc import Iterator, Sequence
 
-from opcache.adapters.torch.demands import demands_of
-from opcache.adapters.torch.installed import Torch, torch_if_any
 from opcache.diagnose.doctor.notes import STOCK, Case, Fact, Finding, Note, Step
+from opcache.environment.torch import Torch, torch_if_any
 from opcache.host import process
 from opcache.toolchain import candidates
+from opcache.toolchain.demands import demands_of
 from opcache.toolchain.parts import Compiler, Toolchain
 from opcache.toolchain.rejection import Rejected
 from opcache.toolchain.trials import Trials

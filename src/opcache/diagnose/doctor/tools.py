@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opcache.adapters.torch.demands import demands_of
-from opcache.adapters.torch.installed import torch_if_any
 from opcache.adapters.triton.installed import cuda_header
 from opcache.diagnose.doctor import stock
 from opcache.diagnose.doctor.notes import BUILD, STOCK, Case, Fact, Finding, Note, Step
+from opcache.environment.torch import torch_if_any
 from opcache.toolchain.choose import Chooser
+from opcache.toolchain.demands import demands_of
 from opcache.toolchain.parts import Toolchain
 from opcache.toolchain.rejection import NoToolchain, Rejected, Rejection
 from opcache.toolchain.trials import Trials

@@ -1,0 +1,100 @@
+"""The installed torch, read from its files: importing it takes seconds."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from functools import cache
+from typing import NamedTuple
+
+from opcache.environment.packages import assignments, folders_of, nvidia_wheels, python_fields
+from opcache.host.libraries import Libraries
+from opcache.host.memo import FileMemo, file_digest
+from opcache.host.node import ThisNode
+from opcache.model.errors import NotInstalled
+from opcache.model.request import digest_of
+
+# Two builds can share a version number (conda's and pip's), but not a libc10. People also patch cpp_extension.py.
+_BUILD_FILES = ("version.py", "lib/libc10.so", "utils/cpp_extension.py")
+NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+HIPCC_VARIABLES = ("HIPCC_COMPILE_FLAGS_APPEND",)
+
+
+class Torch(NamedTuple):
+    folder: str
+    version: str
+    cuda: str | None
+    hip: str | None
+    build: str
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.cuda or self.hip)
+
+    @property
+    def cuda_major(self) -> int:
+        return int((self.cuda or "0").partition(".")[0])
+
+    def fields(self) -> dict[str, str]:
+        """What every key of something linked with torch holds."""
+        return {
+            **python_fields(),
+            "torch": self.version,
+            "torch build": self.build,
+            **({"rocm": self.hip} if self.hip else {}),
+        }
+
+    def device_variables(self) -> dict[str, str]:
+        return variables(HIPCC_VARIABLES if self.hip else NVCC_VARIABLES)
+
+    def library_folders(self) -> list[str]:
+        """Of the wheels that came with it."""
+        nvidia = nvidia_wheels(self.cuda_major) if self.cuda else []
+        return [*(f"{wheel}/lib" for wheel in nvidia), *folders_of("dskernels")]
+
+    def node(self) -> ThisNode:
+        return ThisNode(Libraries(f"{self.folder}/lib", cache(self.library_folders)), bool(self.hip), self.cuda_major)
+
+
+@cache
+def installed_torch(node_folder: str | None) -> Torch:
+    folder = next((f for f in folders_of("torch") if os.path.isfile(f"{f}/version.py")), None)
+    if folder is None:
+        raise not_installed("torch")
+    with FileMemo(node_folder, f"torch 1 {folder}") as memo:
+        paths = (f"{folder}/{name}" for name in _BUILD_FILES)
+        digests = [memo.fact(path, file_digest) for path in paths if os.path.exists(path)]
+    about = assignments(f"{folder}/version.py")
+    build = digest_of("".join(digests).encode())
+    return Torch(folder, about.get("__version__", "unknown"), about.get("cuda"), about.get("hip"), build)
+
+
+def torch_if_any(node_folder: str | None) -> Torch:
+    """Triton works without one. Then this has no GPU, and no libraries."""
+    try:
+        return installed_torch(node_folder)
+    except NotInstalled:
+        return Torch(os.devnull, "none", None, None, "")
+
+
+def not_installed(library: str) -> NotInstalled:
+    return NotInstalled(
+        f"{library} is not installed for {sys.executable}. "
+        "opcache builds for the environment that it runs in: install it beside the libraries that you train with"
+    )
+
+
+def variables(names: Iterable[str]) -> dict[str, str]:
+    """Those that are set, less the choice of host compiler that conda puts there: that is the toolchain's affair."""
+    found = {}
+    for name in names:
+        words, kept = iter(os.environ.get(name, "").split()), []
+        for word in words:
+            if word in ("-ccbin", "--compiler-bindir"):
+                next(words, None)
+            elif not word.startswith(("-ccbin=", "--compiler-bindir=")):
+                kept.append(word)
+        if kept:
+            found[name] = " ".join(kept)
+    return found

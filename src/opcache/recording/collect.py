@@ -1,0 +1,152 @@
+"""`warm`'s side of a recording: make the folders that a job reports in, and merge what its processes report."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from opcache.builder.report import PLANNED, merged
+from opcache.host.folder import folder_with_room, scratch_folder
+from opcache.loader.activation import RECORDING
+from opcache.loader.events import parse_lines
+from opcache.model.errors import UsageError
+from opcache.recording.reports import MOST_SECONDS, OPTIONS_FILE, PLAN, Plan, bounded
+
+_PREFIX = ".opcache-recording-"
+_ABANDONED_SECONDS = 30 * 86_400  # longer than a job waits in a queue
+
+
+@dataclass
+class Collected:
+    reached: bool = False  # whether any of the job's processes started the loader
+    # As in `warm`'s JSON, in the order in which the job first asked. A target that is `planned` was never finished.
+    requests: list[dict[str, Any]] = field(default_factory=list)
+    entries: dict[str, tuple[str, Any]] = field(default_factory=dict)  # for a recipe, by key
+    specs: dict[str, Any] = field(default_factory=dict)  # by key
+    faults: list[str] = field(default_factory=list)  # each folder whose reports may be lost, and why
+
+
+class Collector:
+    def __init__(self, local: str, plan: Plan, seconds: float, say: Callable[[str], None]) -> None:
+        self._local, self._plan, self._seconds, self._say = local, plan, seconds, say
+        self.shared: list[str] = []
+        Path(local, OPTIONS_FILE).write_text(json.dumps(plan[:3]))
+
+    def variables(self) -> dict[str, str]:
+        """Return the variables that make a job report here."""
+        return {RECORDING: self._local, PLAN: self._plan._replace(shared=self.shared).as_variable()}
+
+    def share_in(self, parent: str) -> str | None:
+        """Make a private folder for other nodes to report in. Return why that failed, or None."""
+        folder = os.path.join(parent, _PREFIX + os.urandom(8).hex())
+
+        def make() -> None:
+            os.makedirs(parent, exist_ok=True)
+            os.mkdir(folder, 0o700)
+
+        fault = bounded(self._seconds, parent, make, self._say)
+        self.shared += [] if fault else [folder]
+        return fault
+
+    def collect(self) -> Collected:
+        files: dict[Path, bytes] = {}
+        failed: dict[str, str] = {}
+        for folder in (self._local, *self.shared):
+            if fault := bounded(self._seconds, folder, partial(_refresh_and_list, folder, files), self._say):
+                failed[folder] = fault
+        for path in [path for path in list(files) if path.suffix == ".jsonl" and str(path.parent) not in failed]:
+            if str(path.parent) not in failed and (
+                fault := bounded(self._seconds, str(path), partial(_read, path, files), self._say)
+            ):
+                failed[str(path.parent)] = fault
+        # A job that ran on this node alone may have cleaned a shared folder away, and loses nothing by that.
+        only_here = bool(files) and all(str(path.parent) == self._local for path in files)
+        lost = {one: why for one, why in failed.items() if one == self._local or not (only_here and "no such" in why)}
+        records = [record for data in list(files.values()) for record in parse_lines(data)]
+        collected = _merge(sorted(records, key=lambda record: record.get("time", 0)))
+        collected.reached, collected.faults = bool(files), [f"cannot read {one}: {why}" for one, why in lost.items()]
+        return collected
+
+    def remove(self) -> None:
+        for folder in self.shared:
+            if fault := bounded(self._seconds, folder, partial(_remove, folder), self._say):
+                self._say(f"warning: cannot remove {folder}: {fault}")
+
+
+@contextmanager
+def collector(
+    plan: Plan,
+    named: str | None,
+    likely: Sequence[str],
+    node_folder: str | None,
+    seconds: float,
+    say: Callable[[str], None],
+) -> Iterator[Collector]:
+    """Yield a collector whose folders last until the block ends.
+
+    Which folder the job's nodes share is not known here. So unless the user has `named` one, each `likely` one gets a
+    folder, which stays empty if the job has no need of it.
+    """
+    with scratch_folder(folder_with_room(node_folder)) as local:
+        made = Collector(local, plan, min(seconds, MOST_SECONDS), say)
+        try:
+            for parent in dict.fromkeys(map(os.path.abspath, [named] if named else likely)):
+                if (fault := made.share_in(parent)) and named:
+                    raise UsageError(f"cannot make a folder in --shared-dir {named}: {fault}")
+            yield made
+        finally:
+            made.remove()
+
+
+def _refresh_and_list(folder: str, files: dict[Path, bytes]) -> None:
+    with suppress(OSError):  # a change makes an NFS client drop the listing that it has cached
+        os.mkdir(f"{folder}/refresh")
+    names = [name for name in os.listdir(folder) if name.endswith((".jsonl", ".arrived"))]
+    files.update({Path(folder, name): b"" for name in sorted(names)})
+
+
+def _read(path: Path, files: dict[Path, bytes]) -> None:
+    files[path] = path.read_bytes()
+
+
+def _remove(folder: str) -> None:
+    """Remove a recording's folder, and those beside it that a killed `warm` of this user's left long ago."""
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder)
+    with suppress(OSError), os.scandir(os.path.dirname(folder)) as beside:
+        for other in (one for one in beside if re.fullmatch(re.escape(_PREFIX) + "[0-9a-f]{16}", one.name)):
+            status = other.stat(follow_symlinks=False)
+            if status.st_uid == os.geteuid() and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(other.path, ignore_errors=True)
+
+
+def _merge(records: Sequence[dict[str, Any]]) -> Collected:
+    collected, by_key = Collected(), dict[str, list[dict[str, Any]]]()
+    withdrawn = {record.get("withdrawn") for record in records}
+    for record in records:
+        if "key" in record and not (record["status"] == PLANNED and record["key"] in withdrawn):
+            by_key.setdefault(record["key"], []).append(record)
+    for key, same in by_key.items():
+        collected.requests.append(merged(same))
+        collected.specs[key] = next(filter(None, (record.get("spec") for record in same)), None)
+        if described := [record for record in same if record["entry"]]:
+            collected.entries[key] = tuple(min(described, key=_precedence)["entry"])
+    return collected
+
+
+def _precedence(record: dict[str, Any]) -> tuple[str, str]:
+    """Order the entries of one key by their content, and not by which rank came first.
+
+    Of timings that two nodes have measured, the one with the lowest digest counts, since a store serves that one.
+    """
+    build = record["targets"][0]["build"] if record["entry"][0] == "timings" else ""
+    return build or "~", json.dumps(record["entry"], sort_keys=True)
