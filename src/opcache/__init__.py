@@ -3,7 +3,6 @@
 The public interface is `activate`, `warm` and `CacheMiss`. Everything else is private.
 """
 
-__version__ = "0.1.0"
 __all__ = ["CacheMiss", "activate", "warm"]
 
 # Every Python under `opcache run` imports this module, so it imports nothing itself, not even `typing`.
@@ -11,11 +10,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from opcache.api import activate, warm
     from opcache.model.errors import CacheMiss
+    from opcache.model.version import __version__ as __version__
 
 
 def __getattr__(name: str) -> object:
-    if name not in __all__:
+    homes = {"activate": "api", "warm": "api", "CacheMiss": "model.errors", "__version__": "model.version"}
+    if name not in homes:
         raise AttributeError(f"module 'opcache' has no attribute {name!r}")
     from importlib import import_module
 
-    return getattr(import_module("opcache.model.errors" if name == "CacheMiss" else "opcache.api"), name)
+    return getattr(import_module(f"opcache.{homes[name]}"), name)

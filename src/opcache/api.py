@@ -1,4 +1,4 @@
-"""The Python interface."""
+"""The Python interface. Each function imports what it needs, so that `activate` does not pay for `warm`."""
 
 from __future__ import annotations
 
@@ -28,12 +28,10 @@ def activate(
     if loader.disabled():
         return
     from opcache.loader.activation import BOOTSTRAP, job_environment
-    from opcache.loader.cache import resolver
+    from opcache.loader.cache import current_cache
 
-    current = resolver(
-        {"store": store, "compile": compile, "node_dir": node_dir, "log": log, "trusted_keys": trusted_keys}
-    )
-    os.environ.update(job_environment(current.settings))
+    given = {"store": store, "compile": compile, "node_dir": node_dir, "log": log, "trusted_keys": trusted_keys}
+    os.environ.update(job_environment(current_cache(loader.saved, given).settings))
     if BOOTSTRAP not in sys.path:  # some libraries start their workers with sys.path as their PYTHONPATH
         sys.path.insert(1, BOOTSTRAP)
     loader.install()
@@ -60,7 +58,7 @@ def warm(
     import shlex
 
     from opcache.builder.lines import Lines
-    from opcache.builder.warm import warm_selected
+    from opcache.builder.selected import warm_selected
     from opcache.host.deadline import require_answer
     from opcache.host.folder import find_node_folder
     from opcache.host.stderr import say

@@ -13,6 +13,7 @@ from opcache.model.location import READ_ONLY, S3, Bucket
 
 COMPILE_MODES = ("never", "kernels", "missing")
 FILE_NAME = "opcache.toml"
+RECORDING = "OPCACHE_RECORDING"  # `warm` sets it for a job that it records
 _LISTS = ("store", "trusted_keys")
 
 

@@ -148,7 +148,7 @@ def test_ops_that_are_only_asked_about_cost_one_listing_in_all(site, s3):
     site.script("""
         import deepspeed
         from opcache.adapters.deepspeed.request import request_for, spec_of
-        from opcache.loader.cache import resolver
-        result([resolver().holds(request_for(spec_of(op, "cpu"), None)) for op in ("async_io", "gds", "cpu_lion")])
+        from opcache.loader.cache import current_cache
+        result([current_cache({}).has(request_for(spec_of(op, "cpu"), None)) for op in ("async_io", "gds", "cpu_lion")])
     """)
     assert (site.run("kernels").result, len(s3.requests)) == ([False] * 3, 1)

@@ -78,9 +78,11 @@ def test_all_ops_and_targets_share_one_pool(site, deepspeed):
 
 def test_a_compiler_that_hangs_is_ended(site):
     job = Compilation(
-        request(), Target(), False, None, str(site.folder), site.env, [("sleep 600", "a.o")], "true", "a", {}, []
+        request(), Target(), False, None, str(site.folder), site.env, [("sleep 600", "a.o")], "true", ["a"], {}, bool
     )
-    assert list(pool.run([job], 1, 0.1, Progress())) == [job]
+    finished = []
+    pool.run(job.steps(Progress(), finished.append), 1, 0.1)
+    assert finished == [job]
     assert "did not finish within 0.1 s" in job.failed_output
 
 

@@ -12,7 +12,7 @@ import setuptools  # noqa: E402, F401  # cpp_extension imports it
 import torch  # noqa: E402, F401
 
 import opcache.adapters.torch.load  # noqa: E402
-import opcache.loader.compiling  # noqa: E402
+import opcache.loader.build  # noqa: E402
 import opcache.loader.miss  # noqa: E402
 
 

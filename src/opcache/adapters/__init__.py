@@ -1,33 +1,44 @@
-"""All that is known of torch's, DeepSpeed's and Triton's insides.
-
-An adapter is a package of three modules: `request` makes keys, `hooks` runs in the job, and `build` in a worker.
-`protocol` says what each must offer.
-"""
+"""One folder for each library. Other code reaches an adapter only through here, as `protocol.py` describes it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from opcache.model.request import DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE
+from opcache.adapters.registry import ADAPTERS, KINDS
 
 if TYPE_CHECKING:
-    from opcache.adapters.protocol import BuildHalf, HooksHalf, RequestHalf
-
-_PACKAGES = {DEEPSPEED_OP: "deepspeed", TORCH_EXTENSION: "torch", TRITON_MODULE: "triton"}
-
-
-def request_half(kind: str) -> RequestHalf:
-    return _half(_PACKAGES[kind], "request")  # type: ignore[no-any-return]
+    from opcache.adapters.protocol import Adapter, Kind
+    from opcache.model.goal import Order
+    from opcache.model.request import Request
+    from opcache.model.target import Target
 
 
-def build_half(kind: str) -> BuildHalf:
-    return _half(_PACKAGES[kind], "build")  # type: ignore[no-any-return]
+def adapter_named(library: str) -> Adapter:
+    adapter: Adapter = import_module(ADAPTERS[library]).ADAPTER  # mypy checks it where it is assigned
+    return adapter
 
 
-def hooks_half(package: str) -> HooksHalf:
-    return _half(package, "hooks")  # type: ignore[no-any-return]
+def every_adapter() -> list[Adapter]:
+    return list(map(adapter_named, ADAPTERS))
 
 
-def _half(package: str, half: str) -> Any:
-    return import_module(f"{__name__}.{package}.{half}")
+@cache
+def kind_named(name: str) -> Kind:
+    return {kind.name: kind for kind in adapter_named(KINDS[name]).kinds()}[name]
+
+
+def known_kind(name: str) -> Kind | None:
+    """Return None for a name in a store that is no request's, or that only a later release knows."""
+    return kind_named(name) if name in KINDS else None
+
+
+def order_of(request: Request, targets: Sequence[Target], node_folder: str | None) -> Order:
+    """Return all that another machine needs to build the request. `recipes.order.goal_of` reads it."""
+    from opcache.model.goal import OPS, Order
+
+    entry = kind_named(request.kind).entry(request, {}, node_folder)
+    spec = None if entry and entry[0] != OPS else request.spec
+    return Order(request.kind, request.name, request.key, targets, entry, spec, request.variables)

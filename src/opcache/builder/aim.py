@@ -1,4 +1,4 @@
-"""Fit upstream's commands to a target, and fit them again when a build shows that it needs something more."""
+"""Fit a library's commands to a target, and fit them again when a build shows that it needs something more."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ import shlex
 from collections.abc import Callable
 from contextlib import suppress
 
-from opcache.adapters.protocol import Commands
 from opcache.builder.audit import files_read
 from opcache.builder.compilation import Compilation
 from opcache.builder.features import Features
 from opcache.model.errors import BuildError
 from opcache.model.target import Target, cpu_label, level_of
+from opcache.native.commands import Commands
 from opcache.toolchain.parts import Toolchain
 from opcache.toolchain.retarget import complete, retarget
 
@@ -36,7 +36,7 @@ class Aim:
         self._cuda_home = ""
 
     def apply(self, work: Compilation) -> None:
-        """Write the job's commands and its target."""
+        """Write the compilation's commands and its target."""
         commands, target, nvcc, compiler = self._commands, self._target, self._nvcc, work.toolchain.compiler
         on = [name for name, used in self._chosen().items() if used]
         work.target = work.target._replace(cpu=cpu_label(level_of(target.cpu or ""), on) if self._features else None)
@@ -59,7 +59,7 @@ class Aim:
         work.cpu_features = self._chosen()
 
     def revise(self, work: Compilation, error: str | None) -> bool:
-        """Rewrite a job that has linked, or has failed with this error. Return True if it must run again."""
+        """Revise a compilation that has linked, or has failed with this error. Return True if it must run again."""
         again = error is not None and self._found_in_cuda(work, error)
         if self._features and not again:
             read = (os.path.realpath(os.path.join(work.folder, name)) for name in files_read(work, strict=False))

@@ -1,4 +1,4 @@
-"""Proof that a build was made from what its key says, and from nothing else of the user's."""
+"""Prove that a build was made from what its key says, and from nothing else of the user's."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from opcache.adapters import request_half
 from opcache.builder.compilation import Compilation
 from opcache.host.memo import file_digest
 from opcache.model.errors import BuildError, Uncacheable
@@ -16,7 +15,7 @@ from opcache.model.text import some_of
 
 
 def stamps(request: Request) -> dict[str, int]:
-    """Each source's mtime, having checked that its content is the key's. The mtime shows an edit that was undone."""
+    """Check each source against the key, and return its mtime, which later shows even an edit that was undone."""
     found = {}
     for label, path in request.paths.items():
         with suppress(OSError):
@@ -29,6 +28,7 @@ def stamps(request: Request) -> dict[str, int]:
 
 
 def audit(work: Compilation) -> None:
+    """Raise BuildError if a source has changed meanwhile, and Uncacheable if a file outside the key was read."""
     for path, written in stamps(work.request).items():
         if written != work.stamps[path]:
             raise _changed(path)
@@ -41,8 +41,7 @@ def audit(work: Compilation) -> None:
         for name in named
         if not os.path.normpath(name).startswith(others)
     }
-    owns = request_half(work.request.kind).owns
-    unkeyed = sorted(path for path in paths - keyed if not path.startswith(others) and owns(work.request, path))
+    unkeyed = sorted(path for path in paths - keyed if not path.startswith(others) and work.owns(path))
     if unkeyed:
         raise Uncacheable(
             f"not published: the compiler read {some_of(unkeyed)}, which opcache's scan did not find, so a change "
@@ -60,8 +59,8 @@ def files_read(work: Compilation, strict: bool = True) -> set[str]:
 
 
 def _linked(work: Compilation) -> set[str]:
-    """The objects and archives in the linker's trace. A shared library is not copied into the result."""
-    lines = work.outputs[-1][1].splitlines()
+    """Return the objects and archives in the linker's trace. A shared library is not copied into the result."""
+    lines = work.ran[-1][1].splitlines()
     # A member is `(archive)member` or `archive(member)`. That of a thin archive is a file of its own.
     names = {part for line in lines for part in (line, *re.split(r"[()]", line)) if part.startswith("/")}
     return {name for name in names if os.path.isfile(name) and not re.search(r"\.so(\.|$)", os.path.basename(name))}

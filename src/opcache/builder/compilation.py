@@ -1,11 +1,16 @@
-"""One build in the making: its commands, and what came of them."""
+"""One build in the making: its compiler commands, each as a task for the pool, and what came of them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import IO
 
-from opcache.builder.report import Result
+from opcache.adapters.protocol import Task
+from opcache.builder.report import Progress, Result, label_of
+from opcache.faults.catalogue import recognise
+from opcache.host.process import Child
 from opcache.model.request import Request
 from opcache.model.target import Target, level_of
 from opcache.toolchain.parts import Toolchain
@@ -21,10 +26,11 @@ class Compilation:
     environment: dict[str, str]
     compiles: list[tuple[str, str]]  # each command, and the object file that it makes
     link: str
-    output: str
+    outputs: list[str]
     stamps: dict[str, int]  # each source's mtime before any compiler ran
-    results: list[Result]  # all that this one build answers
-    outputs: list[tuple[str, str]] = field(default_factory=list)  # each command that has run, and what it printed
+    owns: Callable[[str], bool]  # whether a file that a compiler has read must be in the key
+    results: list[Result] = field(default_factory=list)  # all that this one build answers
+    ran: list[tuple[str, str]] = field(default_factory=list)  # each command that has run, and what it printed
     failed_output: str | None = None
     seconds: float = 0
     cpu_features: dict[str, bool] = field(default_factory=dict)
@@ -34,12 +40,77 @@ class Compilation:
 
     @property
     def label(self) -> str:
-        """Its features are left out, since they may change while it is built."""
+        """Return its name and target. CPU features are left out, since they may change while it is built."""
         return label_of(self.request, self.target._replace(cpu=self.target.cpu and level_of(self.target.cpu)))
 
     def transcript(self) -> str:
-        return "".join(f"$ {command}\n{output}\n" for command, output in self.outputs)
+        return "".join(f"$ {command}\n{output}\n" for command, output in self.ran)
+
+    def steps(self, progress: Progress, done: Callable[[Compilation], None]) -> list[Task]:
+        """Return the tasks that can run at once; they lead to the link. `done` is called when it links or fails."""
+        return _Attempt(self, progress, done, is_announced=False).first_steps()
 
 
-def label_of(request: Request, target: Target) -> str:
-    return request.name + (f" for {target.label()}" if any(target) else "")
+@dataclass
+class _Attempt:
+    """One run through a compilation's commands. If they are revised, another follows."""
+
+    work: Compilation
+    progress: Progress
+    done: Callable[[Compilation], None]
+    is_announced: bool
+    left: int = 0  # the steps that have yet to succeed; 0 once one has failed
+
+    def first_steps(self) -> list[Task]:
+        self.left = len(self.work.compiles) + 1
+        return [_Step(self, command) for command, _ in self.work.compiles or [(self.work.link, "")]]
+
+    def advance(self) -> Sequence[Task]:
+        self.left -= 1
+        self.progress.advanced(self.work.label)
+        return [] if self.left > 1 else [_Step(self, self.work.link)] if self.left else self.finish(None)
+
+    def finish(self, error: str | None, may_revise: bool = True) -> Sequence[Task]:
+        self.left = 0
+        if may_revise and self.work.revise and self.work.revise(self.work, error):
+            return replace(self).first_steps()
+        self.work.failed_output = error
+        self.done(self.work)
+        return []
+
+
+class _Step(Task):
+    def __init__(self, attempt: _Attempt, command: str, alone: bool = False) -> None:
+        self._attempt, self._command, self.alone, self.folder = attempt, command, alone, attempt.work.folder
+
+    def is_wanted(self) -> bool:
+        return self._attempt.left > 0
+
+    def start(self, output: IO[bytes]) -> Child:
+        attempt = self._attempt
+        if not attempt.is_announced:
+            attempt.is_announced = True
+            attempt.progress.started(attempt.work.label, attempt.left)
+        return Child(["/bin/sh", "-c", self._command], attempt.work.environment, self.folder, output)
+
+    def poll(self) -> bool:
+        return False
+
+    def end(self, status: int | None, output: str, seconds: float) -> Sequence[Task]:
+        attempt, work = self._attempt, self._attempt.work
+        work.seconds += seconds
+        work.ran.append((self._command, output))
+        if status == 0:
+            return attempt.advance()
+        is_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "compiler-oom-killed" in (
+            recognise(output) or ()
+        )
+        if is_killed and not self.alone:
+            attempt.progress.warn(
+                f"a compiler was killed, probably for memory, in {work.label}; trying that file alone"
+            )
+            return [_Step(attempt, self._command, alone=True)]
+        if status is None:
+            late = f"error: a compiler did not finish within {seconds:g} s (OPCACHE_BUILD_TIMEOUT)\n{output}"
+            return attempt.finish(late, may_revise=False)
+        return attempt.finish(output or ("error: Killed" if is_killed else f"error: it ended with status {status}"))

@@ -15,7 +15,7 @@ _LINES, _WIDTH = 12, 400
 
 
 def summary(output: str, torch: Torch) -> str:
-    """The first error with the lines that explain it, and the fix if the toolchain is at fault."""
+    """Return the first error with the lines that explain it, and the fix if the toolchain is at fault."""
     # The linker lists the files that it reads, for the audit.
     lines = [line for line in output.strip().splitlines() if not re.fullmatch(r"[^:]*\.(o|a|so[.\d]*)\)?", line)]
     start = first_error(lines)

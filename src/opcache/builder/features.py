@@ -1,4 +1,4 @@
-"""Which features beyond its level a `-march=native` build is compiled with: those that its code names."""
+"""Choose the features beyond its level that a `-march=native` build gets: those that its code names."""
 
 from __future__ import annotations
 

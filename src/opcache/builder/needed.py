@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from typing import NamedTuple
 
-from opcache.builder.compilation import label_of
+from opcache.builder.report import label_of
 from opcache.environment.torch import torch_if_any
 from opcache.host.node import NamedNode
 from opcache.host.parallel import in_parallel
@@ -32,7 +32,7 @@ class Needed(NamedTuple):
 
 
 def needed(goals: Sequence[BuildGoal], store: Store, node_folder: str | None, each_cpu: bool) -> Needed:
-    """All that fit, since a node's libraries decide among them. Without `each_cpu`, one CPU level is enough."""
+    """Return every build that fits, as a node's libraries decide among them. Unless `each_cpu`, one level will do."""
 
     def under_key(goal: BuildGoal) -> list[Stored]:
         # Of a kernel that a recipe cannot rebuild, only the name is known.
@@ -46,7 +46,7 @@ def needed(goals: Sequence[BuildGoal], store: Store, node_folder: str | None, ea
         for target in goal.targets:
             fitting = [one for one in there if _fits(store, one.build, goal.request, NamedNode(target, here), target)]
             builds.update(dict.fromkeys(fitting))
-            small += [(one.build, target.gpu) for one in fitting if goal.request.kind in bundles.KINDS]
+            small += [(one.build, target.gpu) for one in fitting if bundles.takes(goal.request.kind)]
             asked = target if each_cpu else target._replace(cpu=None)
             served.setdefault(asked, []).extend(one.build for one in fitting)
         choices += [(label_of(goal.request, target), some) for target, some in served.items() if not goal.optional]
@@ -54,7 +54,7 @@ def needed(goals: Sequence[BuildGoal], store: Store, node_folder: str | None, ea
 
 
 def _fits(store: Store, build: Build, request: Request, node: NamedNode, target: Target) -> bool:
-    if not judge_name(build, node).accepted:
+    if not judge_name(build, node, bool(request.gpu_list)).accepted:
         return False
     same_gpu = set(split_gpus(target.gpu)) <= set(split_gpus(Target.of_label(build.target).gpu or target.gpu))
     if same_gpu and not request.gpu_list and "+" not in (target.cpu or ""):

@@ -1,4 +1,4 @@
-"""Which builds the stores already have."""
+"""Find out which builds the stores already have, and which stores can take more."""
 
 from __future__ import annotations
 
@@ -23,9 +23,12 @@ def survey(
     here: ThisNode,
     progress: Progress,
     force: bool,
-    tend: bool,
+    repair: bool,
 ) -> Report:
-    """With `tend`, each writable store loses its damaged builds of this key, and gains one that another store has."""
+    """Report which of the goal's targets the stores have.
+
+    With `repair`, each writable store loses its damaged builds of this key, and gains one that another store has.
+    """
 
     def result(target: Target) -> Result:
         if goal.prebuilt:
@@ -41,12 +44,12 @@ def survey(
         # A store that is only read has no more to give once the build is found.
         mattering = [search for store, search in zip(stores, searches) if not (archive and is_marked_read_only(store))]
         failures = [failure for search in mattering for failure in search.failures]
-        for store, search, held in zip(stores, searches, found) if tend else ():
+        for store, search, held in zip(stores, searches, found) if repair else ():
             try:
-                _tend(store, search, held, archive, progress)
+                _repair(store, search, held, archive, progress)
             except StoreError as error:
                 failures.append(str(error))
-        if archive is None and (tend or not failures):
+        if archive is None and (repair or not failures):
             return Result(target, PLANNED)
         if failures:
             return Result(target, FAILED, error="; ".join(dict.fromkeys(failures)))
@@ -55,7 +58,7 @@ def survey(
     return Report(goal, [result(target) for target in goal.targets])
 
 
-def _tend(store: Store, search: Search, held: Found | None, archive: Archive | None, progress: Progress) -> None:
+def _repair(store: Store, search: Search, held: Found | None, archive: Archive | None, progress: Progress) -> None:
     damaged = [verdict.build for verdict in search.rejected if verdict.cause == DAMAGED]
     if held:
         held.refresh_age()
@@ -70,7 +73,7 @@ def _tend(store: Store, search: Search, held: Found | None, archive: Archive | N
 
 
 def writable(stores: Sequence[Store], progress: Progress) -> tuple[list[Store], list[str]]:
-    """The stores to fill, and what is wrong with any of those. Asked before anything is compiled.
+    """Return the stores to fill, and what is wrong with any of those. Ask before anything is compiled.
 
     A store that fails is among them: the others are filled, and its failure is then reported with each build.
     """

@@ -1,104 +1,108 @@
-"""Turn what is lacking into jobs: choose a toolchain, have a worker ask upstream for the commands, and aim them."""
+"""Turn what is lacking into compilations: choose a toolchain, have a worker get the commands, and aim them."""
 
 from __future__ import annotations
 
 import json
 import os
+import pickle
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opcache.adapters import request_half
-from opcache.adapters.protocol import Commands
-from opcache.adapters.torch.gpus import compiled_for
-from opcache.adapters.triton.installed import cuda_header
+from opcache.adapters import kind_named
+from opcache.adapters.protocol import Choice, CommandProducer
 from opcache.builder import audit, failure, worker
 from opcache.builder.aim import Aim
-from opcache.builder.compilation import Compilation, label_of
+from opcache.builder.compilation import Compilation
 from opcache.builder.features import Features
-from opcache.builder.report import FAILED, SKIPPED, Progress, Report, Result
-from opcache.environment.torch import Torch
+from opcache.builder.report import FAILED, SKIPPED, Progress, Report, Result, label_of
+from opcache.environment.torch import torch_if_any
 from opcache.host import cpu, features, gpu, process
 from opcache.model.errors import BuildError
 from opcache.model.goal import LOADED, BuildGoal
-from opcache.model.request import TORCH_EXTENSION, TRITON_MODULE, Request
+from opcache.model.request import Request
 from opcache.model.target import Target, split_gpus
+from opcache.native.commands import Commands
 from opcache.settings import Settings
 from opcache.toolchain.choose import Chooser
-from opcache.toolchain.demands import demands_of, versioned_with_torch
+from opcache.toolchain.demands import demands_of
 from opcache.toolchain.parts import Toolchain
 from opcache.toolchain.retarget import depends_on_cpu
 
 
-class _Task(NamedTuple):
+class _Planned(NamedTuple):
+    """One goal on one target, with the toolchain to build it."""
+
     goal: BuildGoal
     result: Result
+    producer: CommandProducer
     folder: str
     target: Target  # the result's, made exact
-    compiled_for: str | None  # the GPUs that the device compiler is told of
+    choice: Choice
 
 
 def compilations_for(
-    reports: Sequence[Report], torch: Torch, settings: Settings, node_folder: str, scratch: str, progress: Progress
+    reports: Sequence[tuple[Report, CommandProducer]],
+    settings: Settings,
+    node_folder: str,
+    scratch: str,
+    progress: Progress,
 ) -> list[Compilation]:
-    """What gets no job is marked in its result as failed or skipped."""
+    """Return a compilation for each build that the reports lack. What gets none is marked as failed or skipped."""
 
-    def give_up(task: _Task, error: str, log: str = "", status: str = FAILED) -> None:
-        label = label_of(task.goal.request, task.result.target)
-        hint = status == FAILED and task.goal.request.uses_gpu and gpu.order_hint(split_gpus(task.result.target.gpu))
-        task.result.status, task.result.error = status, f"{error}\n{hint}" if hint else error
-        task.result.log = failure.keep_log(label, log, node_folder) if log and status == FAILED else None
+    def give_up(goal: BuildGoal, result: Result, error: str, log: str = "", status: str = FAILED) -> None:
+        hint = status == FAILED and goal.request.uses_gpu and gpu.order_hint(split_gpus(result.target.gpu))
+        result.status, result.error = status, f"{error}\n{hint}" if hint else error
+        if log and status == FAILED:
+            result.log = failure.keep_log(label_of(goal.request, result.target), log, node_folder)
 
+    torch = torch_if_any(node_folder)
     chooser = Chooser(demands_of(torch), settings, node_folder)
-    groups: dict[tuple[Toolchain, str, bool], list[_Task]] = {}
-    no_toolkit: dict[str | None, BuildError | None] = {}
-    for report in reports:
-        request = report.goal.request
-        for result in report.lacking():
-            target, folder = _exact(report.goal, result.target), tempfile.mkdtemp(dir=scratch)
-            task = _Task(report.goal, result, folder, target, compiled_for(request, target, torch))
-            try:
-                if request.kind == TRITON_MODULE:
-                    toolchain = chooser.c_toolchain(cuda_header())
-                else:
-                    toolchain = chooser.toolchain(request.uses_gpu, task.compiled_for)
-            except BuildError as error:
-                give_up(task, str(error))
-                continue
-            no_toolkit[task.compiled_for] = toolchain.no_toolkit or no_toolkit.get(task.compiled_for)
-            progress.chose(toolchain)
-            groups.setdefault((toolchain, request.kind, request.uses_gpu), []).append(task)
+    groups: dict[tuple[Toolchain, str, bool], list[_Planned]] = {}  # each gets one worker
+    no_toolkit: dict[str | None, BuildError | None] = {}  # why there is none, by the GPUs to compile for
+    for goal, result, producer in ((r.goal, result, producer) for r, producer in reports for result in r.lacking()):
+        target = _exact(goal, result.target)
+        try:
+            choice = producer.choose(goal.request, target, chooser, node_folder)
+        except BuildError as error:
+            give_up(goal, result, str(error))
+            continue
+        no_toolkit[choice.gpus] = choice.toolchain.no_toolkit or no_toolkit.get(choice.gpus)
+        progress.chose(choice.toolchain)
+        planned = _Planned(goal, result, producer, tempfile.mkdtemp(dir=scratch), target, choice)
+        groups.setdefault((choice.toolchain, goal.request.kind, goal.request.uses_gpu), []).append(planned)
 
-    jobs: dict[tuple[object, Target], Compilation] = {}
-    for (toolchain, *_), tasks in groups.items():
+    compilations: dict[tuple[object, Target], Compilation] = {}
+    for (toolchain, *_), group in groups.items():
         environment = {**toolchain.environment(process.clean_environment()), "TMPDIR": scratch}
-        output = _run_worker(tasks, environment, settings.build_timeout)
-        for task in tasks:
-            answer, log = _answer(task.folder, output)
+        output = _run_worker(group, environment, settings.build_timeout)
+        for planned in group:
+            goal, result, why_none = planned.goal, planned.result, no_toolkit[planned.choice.gpus]
+            answer, log = _answer(planned.folder, output)
             if "error" in answer:
-                skip = task.goal.optional and answer["unbuildable"]
+                status = SKIPPED if goal.optional and answer["unbuildable"] else FAILED
                 # torch refuses a GPU that it does not know before it could turn out that no toolkit knows it either.
-                hint = None if answer["unbuildable"] or toolchain.toolkit else no_toolkit[task.compiled_for]
-                give_up(task, answer["error"] + (f"\n{hint}" if hint else ""), log, SKIPPED if skip else FAILED)
+                hint = None if answer["unbuildable"] or toolchain.toolkit else why_none
+                give_up(goal, result, answer["error"] + (f"\n{hint}" if hint else ""), log, status)
                 continue
             commands = Commands.from_json(answer["commands"])
             if toolchain.toolkit is None and any(step.device for step in commands.compiles):
-                if task.goal.optional:
-                    give_up(task, f"needs {'hipcc' if torch.hip else 'nvcc'}; name it to see why", status=SKIPPED)
-                else:
-                    give_up(task, str(no_toolkit[task.compiled_for]))
+                skipped = f"needs {'hipcc' if torch.hip else 'nvcc'}; name it to see why"
+                give_up(goal, result, skipped, status=SKIPPED) if goal.optional else give_up(
+                    goal, result, str(why_none)
+                )
                 continue
             try:
-                work = _compilation(task, commands, toolchain, environment, torch, chooser)
+                work = _compilation(planned, commands, environment, with_nvcc=not torch.hip)
             except BuildError as error:
-                give_up(task, str(error))
+                give_up(goal, result, str(error))
                 continue
             # Targets that differ only in what the code does not depend on share one build.
-            shared = work.target._replace(cpu=work.target.cpu and task.target.cpu)
-            jobs.setdefault((work.request.variant, shared), work).results.append(task.result)
-    return list(jobs.values())
+            shared = work.target._replace(cpu=work.target.cpu and planned.target.cpu)
+            compilations.setdefault((work.request.variant, shared), work).results.append(result)
+    return list(compilations.values())
 
 
 def _exact(goal: BuildGoal, target: Target) -> Target:
@@ -107,13 +111,14 @@ def _exact(goal: BuildGoal, target: Target) -> Target:
     return target._replace(cpu=features.this_cpu() if is_own else target.cpu).within(goal.request.gpu_list)
 
 
-def _run_worker(tasks: Sequence[_Task], environment: dict[str, str], seconds: float) -> str:
-    task_file = Path(tasks[0].folder, "tasks.json")
-    task_file.write_text(json.dumps([(task.goal.request, task.target, task.folder) for task in tasks]))
+def _run_worker(group: Sequence[_Planned], environment: dict[str, str], seconds: float) -> str:
+    """Have a worker leave an answer in each one's folder, and return what it printed."""
+    task_file, tasks = Path(group[0].folder, "tasks"), [(one.goal.request, one.target, one.folder) for one in group]
+    task_file.write_bytes(pickle.dumps((kind_named(group[0].goal.request.kind), tasks)))
     command = process.python_command(worker.__name__, str(task_file))
     # torch would put ccache before the compiler, and a cached result would not be this toolchain's own.
     quiet = {"TORCH_NO_COMPILER_WRAPPER": "1", "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
-    return process.run(command, {**environment, **quiet}, seconds, tasks[0].folder).output
+    return process.run(command, {**environment, **quiet}, seconds, group[0].folder).output
 
 
 def _answer(folder: str, worker_output: str) -> tuple[dict[str, Any], str]:
@@ -126,14 +131,14 @@ def _answer(folder: str, worker_output: str) -> tuple[dict[str, Any], str]:
         return {"error": f"the worker that runs the library's build code died: {last_line}", "unbuildable": False}, log
 
 
-def _include_variables(request: Request, environment: dict[str, str]) -> dict[str, str]:
-    """CPATH outranks torch's and Python's headers, so those of its folders that are not in the key go after them."""
+def _include_variables(request: Request, environment: dict[str, str], owns: Callable[[str], bool]) -> dict[str, str]:
+    """Return variables that put CPATH's unkeyed folders after torch's and Python's headers, which CPATH outranks."""
     folders = [folder for folder in environment.get("CPATH", "").split(":") if folder.startswith("/")]
 
     def is_keyed(folder: str) -> bool:
         top = f"{os.path.realpath(folder)}/"  # a conda prefix has files of the user's beside the toolkit's
         is_used = any(path.startswith(top) for path in request.paths.values())
-        return is_used or request_half(request.kind).owns(request, f"{top}.")
+        return is_used or owns(f"{top}.")
 
     keyed = list(filter(is_keyed, folders))
     last = [folder for folder in folders if folder not in keyed]
@@ -141,29 +146,17 @@ def _include_variables(request: Request, environment: dict[str, str]) -> dict[st
     return {name: ":".join(filter(None, some)) for name, some in {"CPATH": keyed, **later}.items()} if folders else {}
 
 
-def _compilation(
-    task: _Task, commands: Commands, toolchain: Toolchain, environment: dict[str, str], torch: Torch, chooser: Chooser
-) -> Compilation:
-    request, wanted = task.goal.request, task.target
+def _compilation(planned: _Planned, commands: Commands, environment: dict[str, str], with_nvcc: bool) -> Compilation:
+    request, wanted, (toolchain, gpus, with_cuda_files) = planned.goal.request, planned.target, planned.choice
+    target, owns = Target(gpu=wanted.gpu if commands.per_gpu else None), partial(planned.producer.owns, request)
+    exact_gpu, stamps = commands.exact_gpu and commands.per_gpu, audit.stamps(request)
+    variables = {**environment, **_include_variables(request, environment, owns)}
     work = Compilation(
-        request,
-        Target(gpu=wanted.gpu if commands.per_gpu else None),
-        commands.exact_gpu and commands.per_gpu,
-        toolchain,
-        task.folder,
-        {**environment, **_include_variables(request, environment)},
-        [],
-        "",
-        commands.output,
-        audit.stamps(request),
-        results=[],
-        ptx=commands.ptx,
+        request, target, exact_gpu, toolchain, planned.folder, variables, [], "", commands.outputs, stamps, owns
     )
     is_native = any(map(depends_on_cpu, commands.texts()))
     chosen = Features(request, wanted.cpu, toolchain, commands.tested) if wanted.cpu and is_native else None
-    lacks_cuda = request.kind == TORCH_EXTENSION and torch.cuda and not request.uses_gpu
-    with_cuda = partial(chooser.with_cuda_files, toolchain, versioned_with_torch) if lacks_cuda else None
-    aim = Aim(commands, wanted._replace(gpu=task.compiled_for), not torch.hip, chosen, with_cuda)
+    aim = Aim(commands, wanted._replace(gpu=gpus), with_nvcc, chosen, with_cuda_files)
     aim.apply(work)
-    work.revise = aim.revise
+    work.ptx, work.revise = commands.ptx, aim.revise
     return work

@@ -1,71 +1,114 @@
-"""Make an archive of a finished compilation, and add it to the stores."""
+"""Make an archive of each finished build, add it to the stores, and note the outcome in its results."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Sequence
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
+from opcache.adapters import kind_named
+from opcache.adapters.protocol import Made
+from opcache.builder import failure
 from opcache.builder.audit import audit
 from opcache.builder.compilation import Compilation
-from opcache.builder.report import Progress
-from opcache.environment.torch import Torch
+from opcache.builder.report import BUILT, FAILED, Progress, Report, Result, label_of
+from opcache.environment.torch import torch_if_any
 from opcache.host.memo import read_bytes
 from opcache.host.node import NamedNode
-from opcache.model.build import Build, Manifest, Needs
-from opcache.model.errors import BuildError
+from opcache.model.build import Manifest, Needs
+from opcache.model.errors import BuildError, OpcacheError, Uncacheable
 from opcache.model.request import digest_of
 from opcache.model.verdict import lacking_library
 from opcache.store import Store, add_to_each
-from opcache.store.archive import origin, pack
+from opcache.store.archive import Archive, origin, pack, pack_files
 
 
-def publish(
-    work: Compilation, stores: Sequence[Store], sign_key: str | None, torch: Torch, progress: Progress
-) -> Build:
-    audit(work)
-    try:
-        binary = read_bytes(f"{work.folder}/{work.output}")
-        needs = Needs(
-            work.target,
-            work.exact_gpu,
-            *linked_libraries(binary),
-            work.cpu_features,
-            work.ptx,
-            work.request.links,
-        )
-    except (OSError, ELFError) as error:
-        raise BuildError(f"not published: the linker left no usable {work.output} ({error})") from None
-    provenance = {
-        **origin(work.seconds),
-        "toolchain": str(work.toolchain),
-        "commands": [*(command for command, _ in work.compiles), work.link],
-    }
-    files = {work.output: digest_of(binary)}
-    manifest = Manifest(work.request.inputs, work.request.key, needs, files, work.output, provenance)
-    archive = pack(manifest, {work.output: binary}, sign_key)
+@dataclass(frozen=True)
+class Publisher:
+    stores: Sequence[Store]
+    sign_key: str | None
+    node_folder: str
+    progress: Progress
 
-    here = needs._replace(runpath=work.request.expanded(needs.runpath))
-    lacking = lacking_library(here, NamedNode(work.results[0].target, torch.node()))
-    if lacking:
-        progress.warn(f"{work.label} would be a miss here: it {lacking}")
-    add_to_each(stores, archive.build.path, archive.data)
-    return archive.build
+    def compiled(self, work: Compilation) -> None:
+        """Publish a compilation that has linked, or keep the log of one that has failed."""
+        try:
+            if work.failed_output is not None:
+                raise BuildError(failure.summary(work.failed_output, torch_if_any(self.node_folder)))
+            audit(work)
+            self._add(self._archive_of(work), work.results, work.seconds)
+        except OpcacheError as error:
+            _fail(work.results, error, failure.keep_log(work.label, work.transcript(), self.node_folder))
+        self.progress.finished(work.label, work.results[0])
+
+    def made(self, reports: Sequence[Report], index: int, made: Made | str) -> None:
+        """Publish the files that a producer has made for one of the reports, or note its error."""
+        request, results = reports[index].goal.request, reports[index].lacking()
+        try:
+            if isinstance(made, str):
+                raise BuildError(made)
+            self._add(pack_files(request, *made, self.sign_key), results, made.seconds or None)
+        except OpcacheError as error:
+            _fail(results, error, None)
+        if kind_named(request.kind).is_code:
+            self.progress.finished(label_of(request, results[0].target), results[0])
+
+    def _add(self, archive: Archive, results: Sequence[Result], seconds: float | None) -> None:
+        add_to_each(self.stores, archive.build.path, archive.data)
+        for result in results:
+            result.status, result.build, result.seconds = BUILT, archive.build, seconds
+
+    def _archive_of(self, work: Compilation) -> Archive:
+        request, main = work.request, work.outputs[0]
+        try:
+            files = {name: _read_inside(work.folder, name) for name in work.outputs}
+            binaries = [data for name, data in files.items() if name == main or data.startswith(b"\x7fELF")]
+            libraries, runpath = _linked_libraries(binaries, own=set(map(os.path.basename, work.outputs[1:])))
+        except (OSError, ELFError) as error:
+            raise BuildError(f"not published: the linker left no usable {main} ({error})") from None
+        needs = Needs(work.target, work.exact_gpu, libraries, runpath, work.cpu_features, work.ptx, request.links)
+        commands = [*(command for command, _ in work.compiles), work.link]
+        provenance = {**origin(work.seconds), "toolchain": str(work.toolchain), "commands": commands}
+        digests = {name: digest_of(data) for name, data in files.items()}
+        archive = pack(Manifest(request.inputs, request.key, needs, digests, main, provenance), files, self.sign_key)
+
+        here = NamedNode(work.results[0].target, torch_if_any(self.node_folder).node())
+        if lacking := lacking_library(needs._replace(runpath=request.expanded(runpath)), here):
+            self.progress.warn(f"{work.label} would be a miss here: it {lacking}")
+        return archive
 
 
-def linked_libraries(binary: bytes) -> tuple[dict[str, tuple[str, ...]], tuple[str, ...]]:
-    """Each shared library with the symbol versions used from it, and the folders that the binary names for them."""
-    elf = ELFFile(io.BytesIO(binary))
-    libraries: dict[str, tuple[str, ...]] = {}
+def _fail(results: Sequence[Result], error: OpcacheError, log: str | None) -> None:
+    for result in results:
+        result.status, result.error, result.log = FAILED, str(error), log
+        result.uncacheable = isinstance(error, Uncacheable)
+
+
+def _read_inside(folder: str, name: str) -> bytes:
+    path = os.path.realpath(os.path.join(folder, name))
+    if not path.startswith(os.path.realpath(folder) + "/"):
+        raise BuildError(f"not published: its output {name} lies outside its build folder")
+    return read_bytes(path)
+
+
+def _linked_libraries(binaries: Iterable[bytes], own: set[str]) -> tuple[dict[str, tuple[str, ...]], tuple[str, ...]]:
+    """Return each shared library with the symbol versions used from it, and the folders named for finding them.
+
+    Those that are among the build's `own` outputs are left out.
+    """
+    libraries: dict[str, set[str]] = {}
     folders: list[str] = []
-    for section in elf.iter_sections("SHT_DYNAMIC"):
-        for tag in section.iter_tags():
+    for elf in map(ELFFile, map(io.BytesIO, binaries)):
+        for tag in (tag for section in elf.iter_sections("SHT_DYNAMIC") for tag in section.iter_tags()):
             if tag.entry.d_tag == "DT_NEEDED":
-                libraries[tag.needed] = ()
+                libraries.setdefault(tag.needed, set())
             folders += (getattr(tag, "runpath", "") or getattr(tag, "rpath", "")).split(":")
-    for section in elf.iter_sections("SHT_GNU_verneed"):
-        for library, versions in section.iter_versions():
-            libraries[library.name] = tuple(sorted(version.name for version in versions))
-    return libraries, tuple(folder for folder in folders if folder.startswith(("/", "$ORIGIN", "${ORIGIN}")))
+        for section in elf.iter_sections("SHT_GNU_verneed"):
+            for library, versions in section.iter_versions():
+                libraries.setdefault(library.name, set()).update(version.name for version in versions)
+    needed = {name: tuple(sorted(versions)) for name, versions in libraries.items() if name not in own}
+    return needed, tuple(folder for folder in folders if folder.startswith(("/", "$ORIGIN", "${ORIGIN}")))

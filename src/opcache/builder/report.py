@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from opcache.model.build import Build
 from opcache.model.goal import BuildGoal
+from opcache.model.request import Request
 from opcache.model.target import Target
 from opcache.model.verdict import Verdict
 
@@ -82,6 +83,10 @@ class Report:
         }
 
 
+def label_of(request: Request, target: Target) -> str:
+    return request.name + (f" for {target.label()}" if any(target) else "")
+
+
 def merged(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Join reports of one request, each as `Report.to_json` gives it.
 
@@ -101,7 +106,7 @@ def merged(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 class Progress:
-    """Told of each step as it happens. This one shows nothing."""
+    """Is told of each step as it happens. This base class shows nothing."""
 
     def warn(self, message: str) -> None: ...
 

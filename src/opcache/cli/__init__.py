@@ -7,14 +7,12 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
 from opcache import loader, settings
 from opcache.cli.parser import parse
+from opcache.cli.status import BAD_USAGE, FAILED
 from opcache.cli.text import say
 from opcache.model.errors import OpcacheError, UsageError
-
-DONE, FAILED, BAD_USAGE, MISSED = 0, 1, 2, 3
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,19 +36,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return FAILED
 
 
-def clean_up_on_signals() -> None:
-    """Take a time limit, or a lost terminal, as Ctrl-C is taken."""
-
-    def interrupt(number: int, _: object) -> NoReturn:
-        raise KeyboardInterrupt(number)
-
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, interrupt)
-
-
 def _die_of(number: int) -> int:
-    """A shell stops a script only for a command that the signal killed."""
+    """End this process with the signal. A shell stops a script only for a command that the signal has killed."""
     signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
     return 128 + number

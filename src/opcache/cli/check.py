@@ -10,22 +10,22 @@ from functools import partial
 from opcache.builder import report
 from opcache.builder.lines import Lines
 from opcache.builder.report import MISS
-from opcache.cli import DONE, FAILED, MISSED
+from opcache.builder.selected import goals_of
 from opcache.cli.parser import settings_of
 from opcache.cli.requests import selectors_of, show_requests
+from opcache.cli.status import DONE, FAILED, MISSED
 from opcache.cli.text import say, show
 from opcache.host.folder import find_node_folder
 from opcache.loader.check import check
 from opcache.model.goal import BuildGoal
 from opcache.model.target import Target
-from opcache.recipes.selection import select
 from opcache.store import open_stores
 
 
 def run(arguments: Namespace) -> int:
     settings, warn = settings_of(arguments), Lines(say).warn
     node_folder, stores = find_node_folder(settings.node_dir, warn), open_stores(settings, say)
-    goals = select(selectors_of(arguments), node_folder, this_node=True, say=say)
+    goals = goals_of(selectors_of(arguments), node_folder, this_node=True, say=say)
     reports = check(goals, settings, stores, node_folder, warn, partial(_recipe_flags, arguments))
     show_requests([one.to_json() for one in reports], arguments.json, {})
     misses = [result for one in reports for result in one.results if result.status in (MISS, report.FAILED)]

@@ -7,14 +7,18 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from typing import TYPE_CHECKING
 
 from opcache import settings as configuration
-from opcache.cli import DONE, FAILED, clean_up_on_signals
+from opcache.builder.needed import Needed
+from opcache.builder.needed import needed as needed_builds
+from opcache.builder.selected import goals_of
 from opcache.cli.listing import described, remark_on
 from opcache.cli.parser import settings_of
+from opcache.cli.requests import selectors_of
+from opcache.cli.status import DONE, FAILED, clean_up_on_signals
 from opcache.cli.text import say, show, show_json, size_text
 from opcache.host.deadline import on_path
+from opcache.host.folder import find_node_folder
 from opcache.model.build import ROOT
 from opcache.model.errors import StoreError, UsageError
 from opcache.model.location import READ_ONLY, S3
@@ -24,9 +28,6 @@ from opcache.store import SINGLE_FILE, Store, bundles, copy, open_store
 from opcache.store.layout import builds_in
 from opcache.store.single_file import NewSingleFile, SingleFile
 from opcache.store.tier import Tier
-
-if TYPE_CHECKING:
-    from opcache.builder.needed import Needed
 
 _OTHER_ARCHIVES = (".tar", ".tgz", ".gz", ".xz", ".bz2", ".zst", ".7z")
 
@@ -107,16 +108,13 @@ def _destination(
 def _needed(arguments: Namespace, settings: Settings, source: Store) -> Needed | None:
     if not (arguments.ops or arguments.config or arguments.recipe or arguments.gpu or arguments.cpu):
         return None
-    from opcache.builder.needed import needed
-    from opcache.cli.requests import selectors_of
-    from opcache.host.folder import find_node_folder
-    from opcache.recipes.selection import select
-
     selectors = selectors_of(arguments)
     if not selectors.name_something:
         raise UsageError("--gpu and --cpu narrow what an op, --config or --recipe selects: name one of those")
     node_folder = find_node_folder(settings.node_dir, lambda message: say(f"warning: {message}"))
-    return needed(select(selectors, node_folder, this_node=False, say=say), source, node_folder, bool(arguments.cpu))
+    return needed_builds(
+        goals_of(selectors, node_folder, this_node=False, say=say), source, node_folder, bool(arguments.cpu)
+    )
 
 
 def _summary(copies: Sequence[copy.Copy], destination: Store, dry_run: bool) -> str:

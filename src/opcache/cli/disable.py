@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-from opcache.cli import DONE
+from opcache.cli.status import DONE
 from opcache.cli.text import show
 from opcache.loader import pth
 

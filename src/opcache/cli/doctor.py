@@ -6,9 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from opcache.cli import DONE, FAILED, clean_up_on_signals
 from opcache.cli.parser import settings_of
 from opcache.cli.requests import selectors_of
+from opcache.cli.status import DONE, FAILED, clean_up_on_signals
 from opcache.cli.text import show, show_json, show_table, wrapped
 from opcache.diagnose.doctor.checkup import FAULT, checkup
 from opcache.diagnose.doctor.notes import STOCK

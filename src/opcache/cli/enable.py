@@ -6,8 +6,8 @@ import sys
 from argparse import Namespace
 
 from opcache import settings
-from opcache.cli import DONE
 from opcache.cli.parser import given_settings
+from opcache.cli.status import DONE
 from opcache.cli.text import show
 from opcache.loader import pth
 

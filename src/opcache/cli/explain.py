@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from opcache.cli import DONE
+from opcache.cli.status import DONE
 from opcache.cli.text import say, show, show_json, wrapped
 from opcache.diagnose.logs.judging import explain
 from opcache.diagnose.logs.reading import STDIN, blocks

@@ -5,23 +5,24 @@ from __future__ import annotations
 import time
 from argparse import Namespace
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opcache.cli import DONE, FAILED, quantities
+from opcache.builder.selected import goals_of
+from opcache.cli import quantities
 from opcache.cli.listing import Visit
 from opcache.cli.parser import settings_of
 from opcache.cli.remove import may_change, removed, report_errors, show_removed
+from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import say, show, show_json, size_text
 from opcache.host.folder import find_node_folder
 from opcache.loader.sweep import sweep
 from opcache.model.build import Build, folder_of
 from opcache.model.errors import UsageError
+from opcache.model.goal import BuildGoal
 from opcache.model.text import count
+from opcache.recipes.selection import Selectors
 from opcache.store import Store
 from opcache.store.remove import Inventory, Limits, delete_each
-
-if TYPE_CHECKING:
-    from opcache.model.goal import BuildGoal
 
 
 def run(arguments: Namespace) -> int:
@@ -72,13 +73,11 @@ def _needed(arguments: Namespace, node_folder: str | None) -> Sequence[BuildGoal
         if arguments.gpu:
             raise UsageError("--gpu tells --keep what to keep, and means nothing without it")
         return []
-    from opcache.recipes.selection import Selectors, select
-
-    return select(Selectors(gpus=arguments.gpu, recipes=arguments.keep), node_folder, this_node=False, say=say)
+    return goals_of(Selectors(gpus=arguments.gpu, recipes=arguments.keep), node_folder, this_node=False, say=say)
 
 
 def _keeper(goals: Sequence[BuildGoal], builds: Iterable[Build]) -> Callable[[Build], bool]:
-    """What is wanted and not there was most likely built for another environment, so all of its name is kept."""
+    """Return a test for the builds to keep. If a key is absent, all of its name stays, as it may be another venv's."""
     there = {build.folder for build in builds}
     keys = {folder_of(goal.request.kind, goal.request.name, goal.request.key) for goal in goals}
     names = {key.rpartition("/")[0] for key in keys - there}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from argparse import Namespace
 
-from opcache.cli import DONE
+from opcache.cli.status import DONE
 from opcache.cli.text import say, show, show_json
 from opcache.host.deadline import on_path
 from opcache.store.signing import generate

@@ -20,7 +20,7 @@ SHORTEST_PREFIX = 4
 
 
 class Visit:
-    """One store after another. One that fails is reported, and does not keep a command from the rest."""
+    """Goes through the stores. One that fails is reported, and does not keep a command from the rest."""
 
     def __init__(self, settings: Settings) -> None:
         self.stores = open_stores(settings, say)
@@ -42,7 +42,7 @@ def remark_on(store: Store) -> None:
 
 
 def described(store: Store, stored: Stored) -> dict[str, Any]:
-    """What a build's name tells, as JSON."""
+    """Return what a build's name tells, as JSON."""
     build = stored.build
     return {
         **dict(zip(("kind", "name", "key"), build.parts)),
@@ -55,7 +55,7 @@ def described(store: Store, stored: Stored) -> dict[str, Any]:
 
 
 def is_meant(what: str, build: Build) -> bool:
-    """By its name, or by the start of its digest or key."""
+    """Return True if `what` is the build's name, or the start of its digest or key."""
     _, name, key = build.parts
     return what == name or (len(what) >= SHORTEST_PREFIX and (build.digest.startswith(what) or key.startswith(what)))
 

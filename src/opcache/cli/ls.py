@@ -5,14 +5,13 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-from opcache.cli import DONE, FAILED
+from opcache.adapters import known_kind
 from opcache.cli.listing import Visit, with_manifests
 from opcache.cli.parser import settings_of
+from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import show, show_json, show_table, size_text
 from opcache.model.build import Build
-from opcache.model.request import BUNDLE
-
-_SHOWN = ("torch", "deepspeed", "accelerator", "triton", "gpu", "gpu model", "builds")
+from opcache.store.layout import BUNDLE
 
 
 def run(arguments: Namespace) -> int:
@@ -41,8 +40,8 @@ def _brief(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def _row(build: dict[str, Any]) -> tuple[str, ...]:
-    fields = build["fields"]
-    made_for = [f"{name} {fields[name]}" for name in _SHOWN if name in fields]
+    fields, kind = build["fields"], known_kind(build["kind"])
+    made_for = [f"{name} {fields[name]}" for name in (kind.shown_fields if kind else ["builds"]) if name in fields]
     python = "-".join(fields.get("python", "").split("-")[:2])
     return (
         build["build"][:8],

@@ -6,8 +6,9 @@ import argparse
 from collections.abc import Sequence
 from typing import Any
 
-from opcache import __version__, loader, settings
+from opcache import loader, settings
 from opcache.host.deadline import require_answer
+from opcache.model.version import __version__
 
 _SBATCH_SWITCHES = (
     "--exclusive --contiguous --hold --no-kill --no-requeue --requeue --overcommit --oversubscribe --spread-job --nice "

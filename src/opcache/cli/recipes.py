@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-from opcache.cli import DONE
+from opcache.cli.status import DONE
 from opcache.cli.text import show_json, show_table
 from opcache.recipes.library import shipped, with_included
 

@@ -16,7 +16,7 @@ from opcache.store.tier import MARKED_READ_ONLY, is_marked_read_only
 
 
 def may_change(store: Store, dry_run: bool = False) -> bool:
-    """A store that is marked read-only is passed over. For any other that cannot be changed, this raises."""
+    """Return False for a store that is marked read-only. Raise StoreError for any other that cannot be changed."""
     if is_marked_read_only(store):
         say(f"the store {store.location} is left as it is: {MARKED_READ_ONLY}")
         return False

@@ -26,7 +26,7 @@ def show_requests(requests: Sequence[Mapping[str, Any]], as_json: bool, more: Ma
 
 
 def _rows(request: Mapping[str, Any]) -> list[tuple[str, ...]]:
-    """Targets that fared alike share a row."""
+    """Return a request's rows. Targets that fared alike share one."""
     groups: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
     for target in request["targets"]:
         why = {SKIPPED: target["error"], PREBUILT: "DeepSpeed was installed with it"}.get(target["status"])

@@ -1,38 +1,70 @@
-"""`opcache run`: become the job, so that its exit status and signals are its own."""
+"""Start a job under the loader. `opcache run` becomes the job, so that its exit status and signals are its own."""
 
 from __future__ import annotations
 
 import os
 import signal
+import sys
 from argparse import Namespace
+from collections.abc import Mapping
 from contextlib import suppress
 
 from opcache.cli.parser import settings_of
 from opcache.loader.activation import job_environment
 from opcache.model.errors import UsageError
+from opcache.settings import Settings
+
+_GRACE_SECONDS = 30
 
 
 def run(arguments: Namespace) -> int:
     command = arguments.command
-    environment = {**inherited_environment(), **job_environment(settings_of(arguments), command)}
+    environment = _environment(settings_of(arguments), command)
     # Python ignores these two, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     try:
         os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
-        raise cannot_start(command[0], error) from None
+        raise _cannot_start(command[0], error) from None
 
 
-def inherited_environment() -> dict[str, str]:
-    """What this process was started with. In the C locale, Python adds an LC_CTYPE of its own."""
+def run_to_the_end(command: list[str], keep_stdout: bool, settings: Settings, variables: Mapping[str, str]) -> int:
+    """Run a job as a child, and return its exit status. With `keep_stdout`, what it prints goes to stderr."""
+    import subprocess  # `opcache run` starts sooner without it
+
+    environment = {**_environment(settings, command), **variables}
+    environment.pop("OPCACHE_DISABLE", None)
+    try:
+        job = subprocess.Popen(
+            command, env=environment, stdout=(sys.stderr or subprocess.DEVNULL) if keep_stdout else None
+        )
+    except (OSError, ValueError) as error:
+        raise _cannot_start(command[0], error) from None
+    try:
+        status = job.wait()
+    except KeyboardInterrupt as interruption:
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(1)  # a terminal's Ctrl-C has reached it too
+            job.send_signal(interruption.args[0] if interruption.args else signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                job.wait(_GRACE_SECONDS)
+        finally:
+            job.kill()
+        raise
+    return status if status >= 0 else 128 - status
+
+
+def _environment(settings: Settings, command: list[str]) -> dict[str, str]:
+    """Return the loader's variables, and those this process got. In the C locale, Python has added an LC_CTYPE."""
     environment = dict(os.environ)
     with suppress(OSError), open("/proc/self/environ", "rb") as file:
         original = dict(os.fsdecode(entry).partition("=")[::2] for entry in file.read().split(b"\0"))
         environment.pop("LC_CTYPE", None)
         environment.update({name: value for name, value in original.items() if name == "LC_CTYPE"})
-    return environment
+    return {**environment, **job_environment(settings, command)}
 
 
-def cannot_start(program: str, error: Exception) -> UsageError:
+def _cannot_start(program: str, error: Exception) -> UsageError:
     return UsageError(f"cannot run {program!r}: {str(getattr(error, 'strerror', error)).lower()}")

@@ -6,9 +6,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from opcache.cli import DONE, FAILED
 from opcache.cli.listing import Visit, is_meant, nothing_named, with_manifests
 from opcache.cli.parser import settings_of
+from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import show, show_json
 from opcache.model.build import Build
 from opcache.model.text import some_of

@@ -5,10 +5,10 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-from opcache.cli import DONE, FAILED
 from opcache.cli.listing import Visit, described
 from opcache.cli.parser import settings_of
 from opcache.cli.remove import may_change, removed, report_errors
+from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import show, show_json, show_table
 from opcache.model.errors import StoreError
 from opcache.model.text import count

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from opcache.builder import report
-from opcache.builder.warm import warm_selected
-from opcache.cli import DONE, FAILED, clean_up_on_signals
+from opcache.builder.selected import warm_selected
 from opcache.cli.parser import settings_of
 from opcache.cli.progress import progress_display
 from opcache.cli.requests import selectors_of, show_requests
+from opcache.cli.run import run_to_the_end
+from opcache.cli.status import DONE, FAILED, clean_up_on_signals
 from opcache.cli.text import say
 from opcache.host.folder import find_node_folder
 from opcache.model.errors import UsageError
 from opcache.model.text import some_of
+from opcache.recording.run import Recording
 
 
 def run(arguments: Namespace) -> int:
@@ -42,9 +45,9 @@ def run(arguments: Namespace) -> int:
             requests += [one.to_json() for one in reports]
     job_status, reached, ok = 0, True, True
     if arguments.command:
-        from opcache.recording.run import record
-
-        recorded, job_status, reached, ok = record(arguments, settings, node_folder)
+        recording = Recording(settings, node_folder, arguments.save_recipe, arguments.shared_dir, say)
+        job = partial(run_to_the_end, arguments.command, arguments.json)
+        recorded, job_status, reached, ok = recording.run(job, selectors, arguments.force)
         by_key: dict[str, list[dict[str, Any]]] = {}
         for request in (*requests, *recorded):
             by_key.setdefault(request["key"], []).append(request)
@@ -60,7 +63,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _show_failures(requests: Sequence[dict[str, Any]]) -> None:
-    """Each error once, though a missing compiler fails every build."""
+    """Show each error once, though a missing compiler fails every build."""
     failures: dict[str, tuple[dict[str, None], str | None]] = {}
     for request in requests:
         for target in request["targets"]:

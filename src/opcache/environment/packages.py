@@ -7,9 +7,11 @@ import sys
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.util import find_spec
 
+from opcache.model.errors import NotInstalled
+
 
 def folders_of(package: str) -> list[str]:
-    """A package's folders: several for a namespace package, none if it is not installed."""
+    """Return a package's folders: several for a namespace package, none if it is not installed."""
     module = sys.modules.get(package)
     if module is not None:
         return list(getattr(module, "__path__", ()))
@@ -20,13 +22,20 @@ def folders_of(package: str) -> list[str]:
     return list(spec.submodule_search_locations or ()) if spec else []
 
 
+def not_installed(library: str) -> NotInstalled:
+    return NotInstalled(
+        f"{library} is not installed for {sys.executable}. "
+        "opcache builds for the environment that it runs in: install it beside the libraries that you train with"
+    )
+
+
 def python_fields() -> dict[str, str]:
-    """What the key of every extension module holds."""
+    """Return the fields in the key of every extension module."""
     return {"python": EXTENSION_SUFFIXES[0].removesuffix(".so").lstrip("."), "machine": os.uname().machine}
 
 
 def nvidia_wheels(cuda_major: int) -> list[str]:
-    """The folders of NVIDIA's wheels that go with one CUDA version. Each may have `bin`, `include` and `lib`."""
+    """Return the folders of NVIDIA's wheels that go with one CUDA version. Each may have `bin`, `include` and `lib`."""
     found = []
     for root in folders_of("nvidia"):
         names = sorted(os.listdir(root)) if os.path.isdir(root) else []
@@ -38,7 +47,7 @@ def nvidia_wheels(cuda_major: int) -> list[str]:
 
 
 def assignments(path: str) -> dict[str, str]:
-    """The `name = 'text'` lines of a generated version file."""
+    """Return the `name = 'text'` lines of a generated version file."""
     found = {}
     with open(path, encoding="utf-8", errors="replace") as lines:
         for line in lines:

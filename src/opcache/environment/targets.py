@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from opcache.adapters.torch import architectures
+from opcache.environment import arch_list
 from opcache.environment.torch import Torch
 from opcache.host import cpu, features
 from opcache.model.errors import NoTarget, UsageError
@@ -18,10 +18,10 @@ from opcache.model.text import suggestion
 
 class Cluster(Protocol):
     def targets(self, with_gpus: bool) -> Sequence[Target]:
-        """Those of its nodes."""
+        """Return the targets of its nodes."""
 
 
-class Choice(NamedTuple):
+class Hardware(NamedTuple):
     gpus: Sequence[str]  # as they were named
     cpus: Sequence[str]
     this_node: bool
@@ -52,7 +52,7 @@ def words(values: Sequence[str]) -> list[str]:
 
 
 def cpu_levels(named: Sequence[str], this_node: bool) -> list[str]:
-    """With none named: this node's level, or else the levels that a cluster is likely to have."""
+    """Return the named levels. With none named, return this node's, or else those that a cluster is likely to have."""
     if not named:
         # Both, so that an AVX2 build host does not slow an AVX-512 cluster. An older host also gets its own.
         usual = ["x86-64-v3", "x86-64-v4"] if cpu.machine() == "x86_64" and not this_node else []
@@ -86,7 +86,7 @@ def _cpu(text: str) -> str:
 
 
 def gpus(named: Sequence[str], torch: Torch, this_node: bool, through_torch: bool = True) -> list[str | None]:
-    """None among them stands for DeepSpeed's CPU accelerator. Unlike torch, Triton can build for any GPU."""
+    """Return the named or likely GPUs; None stands for `--gpu none`. Only `through_torch` must they suit the torch."""
     if named:
         return _parsed(words(named) or [""], "--gpu", torch if through_torch else None)
     if through_torch and _on_the_cpu(torch):
@@ -110,9 +110,9 @@ def _on_the_cpu(torch: Torch) -> bool:
 
 
 def listed_gpus(torch: Torch) -> list[str | None]:
-    """Those in torch's own variable."""
-    variable = "PYTORCH_ROCM_ARCH" if torch.hip else architectures.VARIABLE
-    listed = words([os.environ.get(variable, "")] if torch.hip else architectures.listed())
+    """Return the GPUs in torch's own variable."""
+    variable = "PYTORCH_ROCM_ARCH" if torch.hip else arch_list.VARIABLE
+    listed = words([os.environ.get(variable, "")] if torch.hip else arch_list.listed())
     return _parsed([word for word in listed if word != "native"], variable, torch)
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from opcache.environment.packages import assignments, folders_of, nvidia_wheels, python_fields
+from opcache.environment.packages import assignments, folders_of, not_installed, nvidia_wheels, python_fields
 from opcache.host.libraries import Libraries
 from opcache.host.memo import FileMemo, file_digest
 from opcache.host.node import ThisNode
@@ -37,7 +36,7 @@ class Torch(NamedTuple):
         return int((self.cuda or "0").partition(".")[0])
 
     def fields(self) -> dict[str, str]:
-        """What every key of something linked with torch holds."""
+        """Return the fields in the key of everything that is linked with torch."""
         return {
             **python_fields(),
             "torch": self.version,
@@ -49,7 +48,7 @@ class Torch(NamedTuple):
         return variables(HIPCC_VARIABLES if self.hip else NVCC_VARIABLES)
 
     def library_folders(self) -> list[str]:
-        """Of the wheels that came with it."""
+        """Return the library folders of the wheels that came with it."""
         nvidia = nvidia_wheels(self.cuda_major) if self.cuda else []
         return [*(f"{wheel}/lib" for wheel in nvidia), *folders_of("dskernels")]
 
@@ -71,22 +70,15 @@ def installed_torch(node_folder: str | None) -> Torch:
 
 
 def torch_if_any(node_folder: str | None) -> Torch:
-    """Triton works without one. Then this has no GPU, and no libraries."""
+    """Return the installed torch, or else a value with no GPU and no libraries, since Triton works without torch."""
     try:
         return installed_torch(node_folder)
     except NotInstalled:
         return Torch(os.devnull, "none", None, None, "")
 
 
-def not_installed(library: str) -> NotInstalled:
-    return NotInstalled(
-        f"{library} is not installed for {sys.executable}. "
-        "opcache builds for the environment that it runs in: install it beside the libraries that you train with"
-    )
-
-
 def variables(names: Iterable[str]) -> dict[str, str]:
-    """Those that are set, less the choice of host compiler that conda puts there: that is the toolchain's affair."""
+    """Return those that are set, less any choice of host compiler. conda puts one there, but the toolchain decides."""
     found = {}
     for name in names:
         words, kept = iter(os.environ.get(name, "").split()), []

@@ -12,7 +12,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
-import opcache
 from opcache.host.descriptor import Descriptor
 from opcache.model.errors import OpcacheError
 
@@ -38,7 +37,7 @@ def clean_environment() -> dict[str, str]:
 def python_command(module: str, *arguments: str) -> list[str]:
     """A command that calls a module's `main(*arguments)`, in a Python that finds the packages this one finds."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
-    path.append(os.path.dirname(os.path.dirname(opcache.__file__)))
+    path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
     code = f"import sys; del sys.path[0]; import json; sys.path[:] = json.loads(sys.argv[1]); import {module} as m; "
     return [sys.executable, "-c", code + "m.main(*sys.argv[2:])", json.dumps(path), *arguments]
 

@@ -1,7 +1,7 @@
-"""The loader: it waits for torch, Triton or DeepSpeed to be imported, and then answers their builds.
+"""The loader: it waits for a library that has an adapter to be imported, and then answers its builds.
 
 Every Python under `opcache run` or `opcache enable` imports this module, so it imports nothing that is not loaded
-already, and does nothing until one of those libraries is. `resolver.py` tells the story from there.
+already, and does nothing until one of those libraries is. `cache.py` tells the story from there.
 """
 
 import os
@@ -14,17 +14,17 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-# Each module, and the adapter that hooks it. Any of them starts the resolver, which redirects the cache folders.
-WATCHED = {
-    "torch": None,
-    "triton": "triton",
-    "triton.runtime.jit": "triton",
-    "torch.utils.cpp_extension": "torch",
-    "deepspeed.ops.op_builder.builder": "deepspeed",
-    "op_builder.builder": "deepspeed",  # DeepSpeed prefers this copy when it is run from its checkout
-    "deepspeed.ops.transformer.inference.triton.matmul_ext": "deepspeed",
-    "deepspeed.launcher.multinode_runner": "deepspeed",
-}
+
+def _watched() -> "dict[str, str | None]":
+    """Return the registry's modules. Its file is run, not imported, because that would import its package too."""
+    path = os.path.join(os.path.dirname(os.path.dirname(__file__)), "adapters", "registry.py")
+    file_loader: Any = type(__spec__.loader)
+    registry: dict[str, Any] = {}
+    exec(file_loader("registry", path).get_code("registry"), registry)
+    return registry["WATCHED"]  # type: ignore[no-any-return]
+
+
+WATCHED = _watched()
 saved: "dict[str, Any]" = {}  # the settings that `opcache enable` saved
 
 
@@ -44,30 +44,29 @@ def install(settings: "dict[str, Any] | None" = None) -> None:
 
 
 def _hook(module: "ModuleType", execute: "Callable[[], None]") -> None:
-    adapter = WATCHED[module.__name__]
-    if adapter is None:
+    """Start the cache, and have the module's adapter hook it. `execute` runs the module's own code."""
+    library = WATCHED[module.__name__]
+    if library is None:
         execute()
     try:
-        from opcache.adapters import hooks_half
-        from opcache.loader.cache import resolver
+        from opcache.adapters import adapter_named
+        from opcache.loader.cache import current_cache
     except ImportError:
         if os.path.exists(__file__):
             raise
-        if adapter:  # opcache was uninstalled after this process had started
+        if library:  # opcache was uninstalled after this process had started
             execute()
         return
 
-    current = resolver()
-    if adapter:
-        current.remake_folders()
-        hooks_half(adapter).patch(module, execute, current)
-    if module.__name__ == "triton":
-        from opcache.adapters.triton import folder
-
-        folder.patch(current.remake_folders)
+    cache = current_cache(saved)
+    if library:
+        cache.remake_folders()
+        adapter_named(library).patch(module, execute, cache)
 
 
 class _Watcher:
+    """An import finder that lets the others find each watched module, and wraps the loader that they return."""
+
     def __init__(self) -> None:
         self._asking: set[str] = set()
 

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from opcache.settings import Settings, as_environment
 
 BOOTSTRAP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "bootstrap")
-JOB, COMMAND, RECORDING = "OPCACHE_JOB", "OPCACHE_COMMAND", "OPCACHE_RECORDING"
+JOB, COMMAND = "OPCACHE_JOB", "OPCACHE_COMMAND"
 
 
 def job_environment(settings: Settings, command: Sequence[str] | None = None) -> dict[str, str]:
-    """The variables that turn the loader on, with these settings, in every Python started beneath this process."""
+    """Return the variables that turn the loader on, with these settings, in every Python beneath this process."""
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != BOOTSTRAP]
     return {
         **as_environment({name: value for name, value in settings._asdict().items() if value is not None}),
@@ -25,7 +25,7 @@ def job_environment(settings: Settings, command: Sequence[str] | None = None) ->
 
 
 def job_marks(command: Sequence[str] | None = None) -> dict[str, str]:
-    """Which job a process belongs to, and how that job was started. Its first process sets them for the rest."""
+    """Return the variables that name a job and its command. The job's first process sets them for the rest."""
     environ = os.environ
     if command is None and JOB in environ:
         return {}
@@ -47,7 +47,7 @@ def job_marks(command: Sequence[str] | None = None) -> dict[str, str]:
 
 
 def job_command() -> tuple[str, list[str]] | None:
-    """The folder in which the job was started, and its command."""
+    """Return the folder in which the job was started, and its command."""
     try:
         folder, *command = os.fsdecode(bytes.fromhex(os.environ.get(COMMAND, ""))).split("\0")
     except ValueError:

@@ -1,226 +1,133 @@
-"""Hit or miss: from a request to a binary that is open in this process."""
+"""Hit or miss: from a hook's request to a build in this process. `adapters.protocol.Cache` describes each method.
+
+A build is looked for in the node folder, and then in the stores. A hit in the first is timed in milliseconds, so what
+only the second needs is imported when it is needed.
+"""
 
 from __future__ import annotations
 
 import atexit
-import ctypes
 import os
-import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from opcache import loader, settings
+from opcache import settings
+from opcache.adapters import kind_named
 from opcache.environment.torch import torch_if_any
 from opcache.host.folder import find_node_folder, has_room, make_small_scratch, mark_in_use
 from opcache.host.memory import is_lost
-from opcache.loader.activation import RECORDING, job_marks
-from opcache.loader.events import Events, say
-from opcache.loader.origin import seen_from
+from opcache.host.stderr import say
+from opcache.loader.activation import job_marks
+from opcache.loader.events import Log, Summary, warn
+from opcache.loader.opening import opens
 from opcache.loader.redirect import redirect
 from opcache.loader.unpacked import Unpacked
+from opcache.model.build import Served
 from opcache.model.errors import CacheMiss, UsageError
+from opcache.model.events import BUILD, DECLINED, HIT, MISS, RAISED, WANTED, Event, Listener
 from opcache.model.request import Request
-from opcache.model.verdict import LIBRARY, UNLOADABLE, Verdict
+from opcache.model.verdict import LIBRARY, UNLOADABLE
 
 if TYPE_CHECKING:
-    from opcache.host.node import ThisNode
-    from opcache.loader.products import Products
-    from opcache.loader.stores import Sources
-    from opcache.recording.reports import Recording
+    from opcache.loader.stores import JobStores
     from opcache.store.search import Search
 
 
-class Resolver:
-    def __init__(self, given: Mapping[str, Any] | None = None) -> None:
-        self._warned: set[str] = set()
-        self._scratch: dict[int, str] = {}
-        self._node: ThisNode | None = None
+class Cache:
+    def __init__(self, saved: Mapping[str, Any], given: Mapping[str, Any] | None) -> None:
+        """`saved` are the settings of `opcache enable`, and `given` those of `opcache.activate`."""
+        self._saved, self._scratch, self._announced = saved, dict[int, str](), set[str]()
         self.configure(given)
 
     def configure(self, given: Mapping[str, Any] | None) -> None:
-        self.recording = os.environ.get(RECORDING)
-        # `opcache warm -- COMMAND` outranks what the job itself passes to `activate`.
-        self._read_settings(None if self.recording else given)
-        self.node_folder = None if self._bad_setting else find_node_folder(self.settings.node_dir, self.warn)
-        self.events = Events(self.settings.log, self.node_folder)
-        self.shelf = Unpacked(self.node_folder, self.settings.scope)
-        self._products: Products | None = None
-        self._sources: Sources | None = None
+        recording = os.environ.get(settings.RECORDING)
+        self.is_recording = bool(recording)
+        self._read_settings(None if recording else given)  # `warm` outranks what its job passes to `activate`
+        self.may_compile = self.settings.compile == "missing"
+        self.node_folder = None if self._bad_setting else find_node_folder(self.settings.node_dir, warn)
+        self._unpacked = Unpacked(self.node_folder, self.settings.scope)
+        self._node = torch_if_any(self.node_folder).node()
+        self._opened: JobStores | None = None
         os.environ.update(job_marks())
-        recording = self.recording_folder()
-        self._upstream = redirect(self.node_folder, self.settings.scope, recording.local if recording else None)
+        self.listeners: list[Listener] = [Summary(self.node_folder), Log(self.settings.log)]
+        own_folder = None
         if recording:
-            recording.arrive()
+            from opcache.recording.listener import Recorder
 
-    def _read_settings(self, given: Mapping[str, Any] | None) -> None:
-        """A bad setting must not end a job that builds nothing, so unless `activate` is asking, its error waits."""
-        try:
-            self.settings = settings.resolve(given, loader.saved)
-            self._bad_setting: str | None = None
-        except (UsageError, OSError, ImportError) as error:
-            if given is not None:
-                raise
-            self.settings, self._bad_setting = settings.Settings(store=(), compile="never"), str(error)
-            self.warn(f"{error}\nThe job goes on, but fails if it asks for a build.")
+            self.listeners.append(recorder := Recorder(recording, self.settings, self._stores))
+            own_folder = recorder.folder
+        self._redirected = redirect(self.node_folder, self.settings.scope, own_folder)
 
-    def _require_settings(self) -> None:
+    def require(self, request: Request, remark: str | None = None) -> Served:
+        self._require_settings()
+        began, what, served = time.perf_counter(), HIT, self._from_node(request)
+        if served is None:
+            what, served = self._fetch_or_build(request, remark)
+        self._tell(Event.of(what, request, served=served, seconds=time.perf_counter() - began))
+        return served
+
+    def look_up(self, request: Request, unlikely: bool = False) -> Served | None:
+        self._require_settings()
+        began, served = time.perf_counter(), None
+        if all(listener.trusts_stores(request) for listener in self.listeners):
+            served = self._look_up(request, lambda: not unlikely or self._stores.may_have_key(request), load=True)
+        seconds, is_code = time.perf_counter() - began, kind_named(request.kind).is_code
+        self._tell(Event.of(HIT if served else WANTED, request, served=served, seconds=seconds, is_code=is_code))
+        return served
+
+    def has(self, request: Request) -> bool:
         if self._bad_setting:
-            raise UsageError(f"opcache: {self._bad_setting}")
-
-    @property
-    def may_compile(self) -> bool:
-        return self.settings.compile == "missing"
-
-    @property
-    def node(self) -> ThisNode:
-        self._node = self._node or torch_if_any(self.node_folder).node()
-        return self._node
-
-    @property
-    def sources(self) -> Sources:
-        from opcache.loader.stores import Sources
-
-        self._sources = self._sources or Sources(self)
-        return self._sources
-
-    @property
-    def products(self) -> Products:
-        from opcache.loader.products import Products
-
-        if self._products is None and (recording := self.recording_folder()):
-            from opcache.loader.recorded_products import RecordedProducts
-
-            self._products = RecordedProducts(self, recording)
-        self._require_settings()
-        self._products = self._products or Products(self)
-        return self._products
-
-    def resolve(self, request: Request, remark: str | None = None) -> str:
-        self._require_settings()
-        began = time.perf_counter()
-        event, found = "hit", None if self.recording else self._from_shelf(request)
-        if found is None:
-            event, found = self._fetch_or_build(request, remark)
-        return self._noted(event, request, found, began)
-
-    def find(self, request: Request) -> str | None:
-        self._require_settings()
-        began = time.perf_counter()
-        found = self._from_shelf(request)
-        if found is None and self.sources.may_hold(request):
-            search = self.sources.search(request, optional=True)
-            with self.sources.turn(request):
-                found = self._from_shelf(request) or self._from_stores(search)
-        return None if found is None else self._noted("hit", request, found, began)
-
-    def miss(self, request: Request, search: Search, remark: str | None = None) -> CacheMiss:
-        from opcache.loader import miss
-
-        verdicts = search.explanation()
-        search.remarks += filter(None, [remark])
-        message = miss.message(search, verdicts, self.node, self.settings, self.node_folder)
-        self.events.miss(request.kind, request.name, request.key, message, verdicts)
-        return CacheMiss(message)
-
-    def _noted(self, event: str, request: Request, found: tuple[Verdict, str], began: float) -> str:
-        verdict, path = found
-        self.events.note(
-            event, request.kind, request.name, request.key, verdict.build.digest, time.perf_counter() - began
-        )
-        return path
-
-    def _fetch_or_build(self, request: Request, remark: str | None) -> tuple[str, tuple[Verdict, str]]:
-        from opcache.loader import compiling
-
-        search = self.sources.search(request)
-        with compiling.turn(self, request):
-            built = self.recording is not None and compiling.record(self, request)
-            found = (None if self.recording else self._from_shelf(request, search)) or self._from_stores(search)
-            if found:
-                return "build" if built else "hit", found
-            if not self.may_compile:
-                raise self.miss(request, search, remark)
-            if built and any(verdict.cause in (LIBRARY, UNLOADABLE) for verdict in search.rejected):
-                compiling.unloadable(search)
-            settings.require_tools_to_answer(self.settings)
-            with compiling.claim(self, request):
-                if found := self._from_stores(search):  # another node has built it meanwhile
-                    return "hit", found
-                with compiling.build(self, request) as search:  # which publishes it unless this block raises
-                    return "build", self._from_stores(search) or compiling.unloadable(search)
-
-    def _from_shelf(self, request: Request, search: Search | None = None) -> tuple[Verdict, str] | None:
-        for verdict, path in self.shelf.accepted(request, self.node, will_open=search is None):
-            if self._opens(request, verdict, path, search):
-                return verdict, path
-        return None
-
-    def _from_stores(self, search: Search) -> tuple[Verdict, str] | None:
-        for found in search.accepted():
-            path = self.shelf.put(found.archive)
-            opened = self._opens(search.request, found.verdict, path, None)
-            if not opened and is_lost(path):  # the node folder has just been cleaned
-                path = self.shelf.put(found.archive, in_memory=True)
-            if opened or self._opens(search.request, found.verdict, path, search):
-                found.refresh_age()
-                return found.verdict, path
-        return None
-
-    def _opens(self, request: Request, verdict: Verdict, path: str, search: Search | None) -> bool:
-        """The dynamic loader has the last word: it also sees a missing symbol, which no manifest lists."""
-        assert verdict.manifest is not None
-        needs, name = verdict.manifest.needs, path
-        try:
-            if verdict.manifest.is_library:
-                self.node.libraries.preload(needs.libraries, request.expanded(needs.runpath))
-                with seen_from(request.origin, path) as name:
-                    ctypes.CDLL(name, sys.getdlopenflags())
-        except OSError as error:
-            if search:
-                search.reject(verdict.rejected(UNLOADABLE, f"does not load: {str(error).removeprefix(name + ': ')}"))
             return False
-        return True
+        return self._look_up(request, lambda: self._stores.may_have_name(request), load=False) is not None
 
-    def holds(self, request: Request) -> bool:
-        def on_shelf() -> bool:
-            return any(self.shelf.accepted(request, self.node, will_open=False))
+    def reuse(self, request: Request) -> bool:
+        self._require_settings()
+        if trusted := self._trusts_copy(request):
+            self._tell(Event.of(HIT, request))
+        return trusted
 
-        if on_shelf():
-            return True
-        if self._bad_setting or not self.sources.may_know(request):
-            return False
-        with self.sources.turn(request):
-            if on_shelf():
-                return True
-            for found in self.sources.search(request, optional=True).accepted():
-                self.shelf.put(found.archive)  # or the load that follows would fetch it again
-                found.refresh_age()
-                return True
-        return False
+    @contextmanager
+    def lock(self, request: Request) -> Iterator[None]:
+        self._require_settings()
+        with self._stores.lock(request):
+            try:
+                yield
+            except Exception:
+                self._tell(Event.of(RAISED, request))
+                raise
+
+    def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> None:
+        from opcache.store.archive import pack_files
+
+        kind = kind_named(request.kind)
+        if not self._allows(kind.least_mode):
+            search = self._stores.search(request)
+            next(search.accepted(), None)  # for its verdicts
+            raise self._miss(request, search)
+        archive = pack_files(request, files, main, seconds, self.settings.sign_key)
+        served = self._unpacked.put(archive, unpack=kind.kept_in is None)
+        if kind.is_code and request.name not in self._announced:
+            self._announced.add(request.name)
+            say(f"compiled the {kind.noun} {request.name} in {seconds:.1f} s")
+        self._tell(Event.of(BUILD, request, served=served, seconds=seconds, is_code=kind.is_code))
+        if not self.is_recording:  # the recorder has uploaded it, so as to report whether that worked
+            self._stores.upload_later(request, served)
 
     def decline(self, kind: str, name: str, reason: str) -> None:
         self._require_settings()
-        if not self.may_compile:
-            message = f"opcache: {name} cannot be cached: {reason}.\nWith --compile missing, each job builds it."
-            self.events.miss(kind, name, None, message, [])
+        about = kind_named(kind)
+        if about.is_made_by_library:
+            refusal, warning = f", and compiling is off: {reason}", f"the {about.noun} {name} is not cached"
+        else:
+            refusal = f": {reason}.\nWith --compile missing, each job builds it."
+            warning = f"{name} cannot be cached, so it is built as usual"
+        if not self._allows(about.least_mode):
+            self._tell(Event(MISS, kind, name, message=(message := f"opcache: {name} cannot be cached{refusal}")))
             raise CacheMiss(message)
-        self.warn(f"{name} cannot be cached, so it is built as usual: {reason}")
-        if recording := self.recording_folder():
-            recording.decline(kind, name, reason)
-
-    def recording_folder(self) -> Recording | None:
-        if not self.recording:
-            return None
-        from opcache.recording.reports import recording_in
-
-        return recording_in(self.recording, self.node_folder, self.settings.store_timeout)
-
-    def remake_folders(self) -> None:
-        """Make the folders that were cleaned away again, before a library does so with the job's umask."""
-        self.shelf.is_usable()
-        if self._upstream and not os.path.isdir(self._upstream):
-            mark_in_use(self._upstream)
+        warn(f"{warning}: {reason}")
+        self._tell(Event(DECLINED, kind, name, message=reason))
 
     def scratch(self) -> str:
         process = os.getpid()
@@ -236,20 +143,119 @@ class Resolver:
 
         return self._scratch[process]
 
+    def remake_folders(self) -> None:
+        self._unpacked.is_usable()
+        if self._redirected and not os.path.isdir(self._redirected):
+            mark_in_use(self._redirected)
+
     def warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            say(f"warning: {message}")
+        warn(message)
+
+    def _look_up(self, request: Request, may_be_stored: Callable[[], bool], load: bool) -> Served | None:
+        """Look for something that the job can do without."""
+        served = self._from_node(request, load=load)
+        if served is None and may_be_stored():
+            with self._stores.lock(request):
+                return self._find(self._stores.search(request, optional=True), load)
+        return served
+
+    def _fetch_or_build(self, request: Request, remark: str | None) -> tuple[str, Served]:
+        """Look for something that the job needs, and build it if the mode allows."""
+        from opcache.loader import build
+
+        stores, search = self._stores, self._stores.search(request)
+        self._tell(Event.of(WANTED, request))
+        with build.one_rank(request, stores, self.may_compile):
+            is_new = any(listener.fill(request) for listener in self.listeners)
+            if served := self._find(search):
+                return BUILD if is_new else HIT, served
+            if not self.may_compile:
+                raise self._miss(request, search, remark)
+            if is_new and any(verdict.cause in (LIBRARY, UNLOADABLE) for verdict in search.rejected):
+                build.unloadable(search)
+            settings.require_tools_to_answer(self.settings)
+            with stores.lease(request):
+                if served := self._from_stores(search):  # another node has built it meanwhile
+                    return HIT, served
+                with build.here(request, self.settings, stores, self._tell) as search:
+                    return BUILD, self._from_stores(search) or build.unloadable(search)
+
+    def _find(self, search: Search, load: bool = True) -> Served | None:
+        """Look everywhere. The caller holds the lock, so another rank may just have fetched the build."""
+        return self._from_node(search.request, search, load) or self._from_stores(search, load)
+
+    def _from_node(self, request: Request, search: Search | None = None, load: bool = True) -> Served | None:
+        if not load or self._trusts_copy(request):
+            for verdict, served in self._unpacked.accepted(request, self._node, will_open=load and search is None):
+                if not load or opens(request, verdict, served, self._node, search):
+                    return served
+        return None
+
+    def _from_stores(self, search: Search, load: bool = True) -> Served | None:
+        request = search.request
+        for found in search.accepted():
+            served = self._unpacked.put(found.archive, unpack=kind_named(request.kind).kept_in is None)
+            is_usable = not load or opens(request, found.verdict, served, self._node, None)
+            if not is_usable and is_lost(served.path):  # the node folder has just been cleaned
+                served = self._unpacked.put(found.archive, in_memory=True)
+            if is_usable or opens(request, found.verdict, served, self._node, search):
+                found.refresh_age()
+                return served
+        return None
+
+    def _miss(self, request: Request, search: Search, remark: str | None = None) -> CacheMiss:
+        from opcache.loader import miss
+
+        verdicts = search.explanation()
+        search.remarks += filter(None, [remark])
+        message = miss.message(search, verdicts, self._node, self.settings)
+        target = miss.target_of(request, self._node, verdicts)
+        self._tell(Event.of(MISS, request, targets=[target], message=message, verdicts=verdicts))
+        return CacheMiss(message)
+
+    def _tell(self, event: Event) -> None:
+        for listener in self.listeners:
+            listener.notify(event)
+
+    def _trusts_copy(self, request: Request) -> bool:
+        return all(listener.trusts_copy(request) for listener in self.listeners)
+
+    def _allows(self, least_mode: str) -> bool:
+        return settings.COMPILE_MODES.index(self.settings.compile) >= settings.COMPILE_MODES.index(least_mode)
+
+    def _read_settings(self, given: Mapping[str, Any] | None) -> None:
+        """Read the settings. Unless `activate` is asking, an error waits for a request, since a job may make none."""
+        try:
+            self.settings, self._bad_setting = settings.resolve(given, self._saved), ""
+        except (UsageError, OSError, ImportError) as error:
+            if given is not None:
+                raise
+            self.settings, self._bad_setting = settings.Settings(store=(), compile="never"), str(error)
+            warn(f"{error}\nThe job goes on, but fails if it asks for a build.")
+
+    def _require_settings(self) -> None:
+        if self._bad_setting:
+            raise UsageError(f"opcache: {self._bad_setting}")
+
+    @property
+    def _stores(self) -> JobStores:
+        if self._opened is None:
+            from opcache.loader.stores import JobStores
+
+            self._opened = JobStores(
+                self.settings, self._node, self.node_folder, self._unpacked.root, self.is_recording
+            )
+        return self._opened
 
 
-_current: Resolver | None = None
+_current: Cache | None = None
 
 
-def resolver(given: Mapping[str, Any] | None = None) -> Resolver:
-    """This process's resolver. Hooks keep it, so new settings change it rather than replace it."""
+def current_cache(saved: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> Cache:
+    """Return this process's cache. Hooks keep it, so new settings change it rather than replace it."""
     global _current
     if _current is None:
-        _current = Resolver(given)
+        _current = Cache(saved, given)
     elif given is not None:
         _current.configure(given)
     return _current

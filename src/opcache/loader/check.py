@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from opcache.adapters import adapter_named, kind_named
+from opcache.adapters.registry import KINDS
 from opcache.builder.report import FAILED, HIT, MISS, PREBUILT, SKIPPED, Report, Result
 from opcache.environment.torch import torch_if_any
 from opcache.host.node import NamedNode
@@ -23,7 +25,7 @@ def check(
     warn: Callable[[str], None],
     recipe_flags: Callable[[BuildGoal, Callable[[], Target]], list[str]] = lambda *_: [],
 ) -> list[Report]:
-    """`recipe_flags` gives the selectors with which `warm` fills a miss of a recipe's. It may ask for this node."""
+    """Return a report for each goal. `recipe_flags` gives the arguments with which `warm` fills a recipe's miss."""
     here = torch_if_any(node_folder).node()
 
     def result(goal: BuildGoal, target: Target) -> Result:
@@ -34,8 +36,9 @@ def check(
                 target, MISS if goal.failed else SKIPPED, error=f"{goal.request.name}: " * goal.failed + goal.skipped
             )
         node = NamedNode(target, here) if goal.named_targets or (target.gpu and not here.gpus()) else here
-        if node_folder is None and goal.request.kind.startswith("triton"):
-            return Result(target, MISS, error="Triton needs a folder to write in: set OPCACHE_NODE_DIR to one")
+        if node_folder is None and kind_named(goal.request.kind).needs_folder:
+            title = adapter_named(KINDS[goal.request.kind]).title
+            return Result(target, MISS, error=f"{title} needs a folder to write in: set OPCACHE_NODE_DIR to one")
         search = Search(goal.request, node, stores, settings.trusted_keys, warn)
         for found in search.accepted():
             return Result(target, HIT, found.verdict.build)
@@ -48,7 +51,7 @@ def check(
             return here.target(with_gpu=True)._replace(cpu=miss.cpu_of(goal.request, here, verdicts))
 
         selectors = recipe_flags(goal, own_target)
-        message = miss.message(search, verdicts, node, settings, node_folder, headline, selectors)
+        message = miss.message(search, verdicts, node, settings, headline, selectors)
         return Result(target, FAILED if search.failures else MISS, error=message, verdicts=verdicts)
 
     return [Report(goal, [result(goal, target) for target in goal.targets]) for goal in goals]

@@ -1,4 +1,4 @@
-"""What a job tells its user: a JSON line for each event if asked, and one summary line for each node."""
+"""What a job tells its user: warnings, a JSON line for each event if asked, and one summary line for each node."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from opcache.host.deadline import on_path
@@ -18,65 +19,64 @@ from opcache.host.folder import make_private
 from opcache.host.stderr import is_reused, say, without_sigpipe
 from opcache.loader.activation import JOB
 from opcache.model.errors import CacheMiss
-from opcache.model.request import TRITON_AUTOTUNE, digest_of
-from opcache.model.verdict import Verdict
-
-__all__ = ["Events", "append_line", "parse_lines", "say"]
+from opcache.model.events import MISS, OUTCOMES, Event, Listener, parse_lines
+from opcache.model.request import digest_of
 
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2, "/dev/fd/1": 1, "/dev/fd/2": 2}
 
 
-def append_line(path: str, record: object) -> None:
-    """In one write, so that the lines of several ranks do not mix."""
+@cache
+def warn(message: str) -> None:
+    """Print a warning, unless this process has printed it before."""
+    say(f"warning: {message}")
+
+
+def append_line(path: str, line: object) -> None:
+    """Append a line of JSON in one write, so that the lines of several ranks do not mix."""
     if path in _STREAMS and is_reused(_STREAMS[path]):
         return
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
     try:
         with without_sigpipe():
-            os.write(descriptor, json.dumps(record).encode() + b"\n")
+            os.write(descriptor, json.dumps(line).encode() + b"\n")
     finally:
         os.close(descriptor)
 
 
-def parse_lines(data: bytes) -> list[Any]:
-    records = []
-    for line in data.splitlines():
-        with suppress(ValueError):  # its writer was killed
-            records.append(json.loads(line))
-    return records
+class Log(Listener):
+    """Appends a line of JSON for each hit, build and miss."""
+
+    def __init__(self, path: str | None) -> None:
+        self._path = path
+
+    def notify(self, event: Event) -> None:
+        if not (path := self._path) or event.what not in OUTCOMES:
+            return
+        line: dict[str, object] = {"event": event.what, "kind": event.kind, "name": event.name}
+        line.update(key=event.request and event.request.key, build=event.served and event.served.build.digest)
+        line.update(seconds=round(event.seconds, 6), time=time.time(), host=os.uname().nodename, pid=os.getpid())
+        if event.what == MISS:
+            line.update(message=event.message, verdicts=[verdict.to_json() for verdict in event.verdicts])
+        try:
+            on_path(path, lambda: append_line(path, line), optional=True)
+        except OSError as error:
+            say(f"warning: cannot write to the log {path}: {error.strerror}")
+            self._path = None
 
 
-class Events:
-    def __init__(self, log: str | None, node_folder: str | None) -> None:
-        self._log = log
+class Summary(Listener):
+    """Counts the code that a job has loaded, compiled and missed, for one line at its end."""
+
+    def __init__(self, node_folder: str | None) -> None:
         self._node_folder = node_folder
-        self._tally: _Tally | None = None
+        self.tally: _Tally | None = None
 
-    def note(
-        self, event: str, kind: str, name: str, key: str | None, build: str | None, seconds: float = 0, **more: Any
-    ) -> None:
-        if self._tally is None or self._tally.process != os.getpid():
-            self._tally = _Tally(self._node_folder)
-        if kind != TRITON_AUTOTUNE:  # the summary counts code
-            self._tally.add(event, name, key, more.get("message"))
-        if log := self._log:
-            record = {
-                "event": event,
-                "kind": kind,
-                "name": name,
-                "key": key,
-                "build": build,
-                "seconds": round(seconds, 6),
-            }
-            record.update(time=time.time(), host=os.uname().nodename, pid=os.getpid(), **more)
-            try:
-                on_path(log, lambda: append_line(log, record), optional=True)
-            except OSError as error:
-                say(f"warning: cannot write to the log {log}: {error.strerror}")
-                self._log = None
-
-    def miss(self, kind: str, name: str, key: str | None, message: str, verdicts: Sequence[Verdict]) -> None:
-        self.note("miss", kind, name, key, None, message=message, verdicts=[verdict.to_json() for verdict in verdicts])
+    def notify(self, event: Event) -> None:
+        if event.what in OUTCOMES:
+            if self.tally is None or self.tally.process != os.getpid():
+                self.tally = _Tally(self._node_folder)
+            if event.is_code:
+                self.tally.add(event.what, event.name, event.request and event.request.key, event.message)
 
 
 class _Tally:
@@ -89,9 +89,9 @@ class _Tally:
         self._path = f"{node_folder}/jobs/{digest_of(os.environb.get(JOB.encode(), b''))[:16]}"
         self._shared = self._join() if node_folder else None
         self._left = False
-        atexit.register(self._leave)
+        atexit.register(self.leave)
         if workers := sys.modules.get("multiprocessing.util"):  # a forked worker ends without running `atexit`
-            workers.Finalize(None, self._leave, exitpriority=0)
+            workers.Finalize(None, self.leave, exitpriority=0)
 
     def add(self, event: str, name: str, key: str | None, message: str | None) -> None:
         self._own.append([event, name, key])
@@ -123,7 +123,7 @@ class _Tally:
             self._shared = self._join()
         return self._shared
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         if os.getpid() != self.process or self._left:
             return
         self._left = True
@@ -139,18 +139,18 @@ class _Tally:
             fcntl.lockf(shared, fcntl.LOCK_UN)
             fcntl.lockf(shared, fcntl.LOCK_EX | fcntl.LOCK_NB)
             size = os.fstat(shared.fileno()).st_size
-            records = parse_lines(os.pread(shared.fileno(), size, 0))
+            lines = parse_lines(os.pread(shared.fileno(), size, 0))
             os.ftruncate(shared.fileno(), 0)
-            if records:
-                say(_summary(records))
+            if lines:
+                say(_summary(lines))
             os.unlink(self._path)
 
 
-def _summary(records: Sequence[Any]) -> str:
+def _summary(lines: Sequence[Any]) -> str:
     from opcache.model.text import some_of
 
     names: dict[str, dict[Any, str]] = {"hit": {}, "build": {}, "miss": {}}
-    for event, name, key in records:
+    for event, name, key in lines:
         names[event][key or name] = name
     names["hit"] = {key: name for key, name in names["hit"].items() if key not in names["build"]}
     parts = []

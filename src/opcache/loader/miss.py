@@ -8,14 +8,13 @@ import shutil
 import sys
 from collections.abc import Sequence
 
-from opcache.adapters.triton.request import DRIVER_MODULES
-from opcache.environment.torch import torch_if_any
+from opcache.adapters import kind_named
 from opcache.host import features
 from opcache.host.gpu import order_hint
 from opcache.loader.activation import job_command
 from opcache.model.location import READ_ONLY
 from opcache.model.node import Node
-from opcache.model.request import DEEPSPEED_OP, TORCH_EXTENSION, TRITON_KERNEL, TRITON_MODULE, Request
+from opcache.model.request import Request
 from opcache.model.shell import joined, quoted
 from opcache.model.target import Target, join_gpus
 from opcache.model.text import printable
@@ -31,11 +30,10 @@ def message(
     verdicts: Sequence[Verdict],
     node: Node,
     settings: Settings,
-    node_folder: str | None,
     headline: str = "opcache: no build of {} fits this node, and compiling is off",
     selectors: Sequence[str] = (),
 ) -> str:
-    """`selectors` are those for `warm`, with their targets, if the caller knows better ones than the request tells."""
+    """Return the text of a miss. `selectors` are arguments for `warm`, if the caller knows better than the request."""
     request, fill = search.request, "Fill it"
     reasons = [*search.failures, *(f"{verdict.build.short}  {verdict.reason}" for verdict in verdicts), *search.remarks]
     if search.failures:
@@ -45,19 +43,29 @@ def message(
     where = "on any machine with a toolchain and this Python environment"
     if causes & {LIBRARY, UNLOADABLE}:
         where = "on a machine with a toolchain and this node's libraries, or give the node what it lacks"
-    selector = selectors or _name_for_warm(request)
-    if not selector and request.kind in (TRITON_MODULE, TRITON_KERNEL):
-        where = "on a machine with a C compiler and this GPU (--save-recipe lets other machines build it after that)"
-    words = [*_opcache(), "warm", *selector]
-    words += [] if selectors else _target_flags(request, node, verdicts, torch_if_any(node_folder).has_gpu)
+    words, with_job = [*_opcache(), "warm", *selectors], False
+    if not selectors:
+        (names, gpu, special), cpu = (
+            kind_named(request.kind).fill(request, node),
+            target_of(request, node, verdicts).cpu,
+        )
+        where, with_job = special or where, not names
+        words += [*names, *(["--gpu", gpu] if gpu else []), *(["--cpu", cpu] if cpu else [])]
     words += ["--force"] if UNLOADABLE in causes else []
     words += [word for store in settings.store for word in ("--store", store.removeprefix(READ_ONLY))]
     words += ["--sign-key", settings.sign_key or "PRIVATE_KEY_FILE"] if settings.trusted_keys else []
     lines = [f"  {line}" for line in reasons or [f"there is no build of it in {', '.join(settings.store)}"]]
     if request.uses_gpu and (GPU in causes or not verdicts) and (hint := order_hint(node.gpus())):
         lines.append(f"  {hint}")
-    command = _command(words, request, with_job=not selector)
+    command = _command(words, request, with_job)
     return printable("\n".join([headline.format(request.name), *lines, f"{fill} {where}:", f"  {command}"]))
+
+
+def target_of(request: Request, node: Node, verdicts: Sequence[Verdict]) -> Target:
+    """Return the target whose build would have been a hit on the node."""
+    if fixed := kind_named(request.kind).target_of(request):
+        return fixed
+    return Target(cpu_of(request, node, verdicts), join_gpus(node.gpus() or ()) if request.uses_gpu else None)
 
 
 def cpu_of(request: Request, node: Node, verdicts: Sequence[Verdict]) -> str:
@@ -65,30 +73,13 @@ def cpu_of(request: Request, node: Node, verdicts: Sequence[Verdict]) -> str:
     level = node.cpu_levels()[-1]
     names = {name for one in verdicts if one.manifest for name in one.manifest.needs.cpu_features}
     names.update(name for one in verdicts for name in (Target.of_label(one.build.target).cpu or "").split("+"))
-    if request.kind == DEEPSPEED_OP or any("=native" in value for value in request.inputs.fields.values()):
+    if kind_named(request.kind).is_native(request):
         names.update(name for name, _ in features.mentioned(request, request.paths.values(), level))
     return features.description(level, names, node.has_cpu_feature)
 
 
-def _name_for_warm(request: Request) -> list[str]:
-    """Nothing, if only the job's own code knows what to build."""
-    if request.kind == TRITON_MODULE and request.name in DRIVER_MODULES:
-        return ["triton"]
-    return [request.name] if request.kind == DEEPSPEED_OP else []
-
-
-def _target_flags(request: Request, node: Node, verdicts: Sequence[Verdict], gpu_torch: bool) -> list[str]:
-    if request.kind not in (DEEPSPEED_OP, TORCH_EXTENSION):
-        gpu = request.spec.get("gpu") or join_gpus(node.gpus() or ()) or ("gfx90a" if "hip" in request.name else None)
-        return ["--gpu", gpu] if gpu else []
-    gpu = join_gpus(node.gpus() or ()) if request.uses_gpu else None
-    named = gpu or (request.kind == DEEPSPEED_OP and gpu_torch and not request.uses_gpu)
-    return [*(["--gpu", gpu or "none"] if named else []), "--cpu", cpu_of(request, node, verdicts)]
-
-
 def _command(words: list[str], request: Request, with_job: bool) -> str:
-    variables = {**request.spec["variables"], **request.spec.get("shaped_by", {})}
-    prefix = "".join(f"{name}={quoted(value)} " for name, value in variables.items())
+    prefix = "".join(f"{name}={quoted(value)} " for name, value in request.variables.items())
     if not with_job:
         return prefix + joined(words)
     started = job_command()
@@ -98,14 +89,14 @@ def _command(words: list[str], request: Request, with_job: bool) -> str:
 
 
 def _opcache() -> list[str]:
-    """A spelling that reaches this very environment."""
+    """Return the words that start the opcache of this very environment."""
     found = shutil.which("opcache")
     ours = found is not None and os.path.dirname(found) == os.path.dirname(sys.executable)
     return ["opcache"] if ours else [sys.executable, "-m", "opcache"]
 
 
 def _without_secrets(command: Sequence[str]) -> list[str]:
-    """The message ends up in logs and bug reports."""
+    """Return the command with its tokens and passwords hidden, since the message ends up in logs and bug reports."""
     words = []
     for previous, word in zip(["", *command], command):
         name, equals, _ = word.partition("=")

@@ -35,7 +35,7 @@ def enable(settings: Mapping[str, Any]) -> str:
 
 
 def disable() -> str | None:
-    """The file that was removed, if there was one."""
+    """Remove the file. Return its path, or None if there was none."""
     path = pth_file()
     if not os.path.exists(path):
         return None

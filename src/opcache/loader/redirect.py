@@ -1,4 +1,4 @@
-"""Point upstream's own caches at the node folder. The folders that the user had named are left as they are."""
+"""Point the libraries' own caches at the node folder. The folders that the user had named are left as they are."""
 
 from __future__ import annotations
 
@@ -7,28 +7,26 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.machinery import EXTENSION_SUFFIXES
 
-from opcache.environment.packages import folders_of
+from opcache.adapters import every_adapter
 from opcache.environment.torch import torch_if_any
 from opcache.host.folder import folder_with_room, make_private, mark_in_use
 from opcache.model.request import digest_of
 
 
 def redirect(node_folder: str | None, sources: Sequence[str], recording: str | None) -> str | None:
-    """Return the folder that holds the caches. `sources` are the stores and the trusted keys."""
+    """Set each library's variables, and return the folder that holds the caches: a `recording`'s own, if there is one.
+
+    `sources` are the stores and the trusted keys.
+    """
     if node_folder is None:
         return None
-    # Upstream loads whatever it finds in these folders, so nothing that could not run here may share them.
-    scope = [EXTENSION_SUFFIXES[0], torch_if_any(node_folder).build, *sources]
-    caches = {"TORCH_EXTENSIONS_DIR": "torch_extensions", "TRITON_CACHE_DIR": "triton"}
-    if folders_of("triton"):
-        from opcache.adapters.triton.installed import installation_stamp
-
-        scope.append(installation_stamp())
-        if recording:  # a graph that Inductor has cached asks for no kernels
-            caches["TORCHINDUCTOR_CACHE_DIR"] = "inductor"
+    # A library loads whatever it finds in these folders, so nothing that could not run here may share them.
+    scope, caches = [EXTENSION_SUFFIXES[0], torch_if_any(node_folder).build, *sources], dict[str, str]()
+    for adapter in every_adapter():
+        scope += filter(None, [adapter.cache_stamp()])
+        caches.update(adapter.cache_folders(is_recording=bool(recording)))
     with suppress(ValueError, OSError):
         scope.append(str(os.confstr("CS_GNU_LIBC_VERSION")))
-    # A recording must see every request, so it starts with nothing.
     root = f"{recording or folder_with_room(node_folder)}/upstream/{digest_of(os.fsencode(' '.join(scope)))[:16]}"
     if recording:
         mark_in_use(recording)

@@ -3,110 +3,165 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from opcache.adapters import kind_named
+from opcache.environment.targets import listed_gpus
+from opcache.environment.torch import installed_torch
+from opcache.host.node import ThisNode
 from opcache.host.node_lock import node_lock
 from opcache.host.stderr import say
 from opcache.loader.activation import JOB
-from opcache.model.build import Build, folder_of
+from opcache.loader.events import warn
+from opcache.loader.outbox import Outbox
+from opcache.model.build import Build, Served, folder_of
 from opcache.model.errors import StoreError
 from opcache.model.request import Request
-from opcache.store import Store, bundles, open_stores
+from opcache.model.target import Target
+from opcache.settings import Settings
+from opcache.store import Store, bundles, leases, open_stores
 from opcache.store.bundles.cache import BundleCache
 from opcache.store.layout import builds_in
 from opcache.store.search import Search
 from opcache.store.signing import unfit_to_publish
 from opcache.store.tier import Outages
 
-if TYPE_CHECKING:
-    from opcache.loader.cache import Resolver
-
 _SECONDS_IF_OPTIONAL = 10
 _NAMES_IN_ONE_LISTING = 1000
 
 
-class Sources:
-    def __init__(self, resolver: Resolver) -> None:
-        self._resolver = resolver
-        settings, node_folder, root = resolver.settings, resolver.node_folder, resolver.shelf.root
+class JobStores:
+    """Trouble with a store is only a warning here. An `optional` call is for something that the job can do without."""
+
+    def __init__(
+        self, settings: Settings, node: ThisNode, node_folder: str | None, root: str | None, is_recording: bool
+    ) -> None:
+        """`root` is the folder of the node's unpacked builds. A recording takes no short cut past the stores."""
+        self._settings, self.node, self.node_folder = settings, node, node_folder
         outages = Outages(node_folder, os.environ.get(JOB, "")) if node_folder else None
-        self.stores = self._optional = open_stores(settings, say, outages)
-        if settings.compile != "never" and not resolver.recording:
-            # For what the job can do without. It gains nothing by waiting long for those.
+        self.all = self._optional = open_stores(settings, say, outages)
+        if settings.compile != "never" and not is_recording:
             brief = settings._replace(store_timeout=min(settings.store_timeout, _SECONDS_IF_OPTIONAL))
             self._optional = open_stores(brief, say, outages)
         # Longer than the holder's own waits, so that the other ranks learn of a store that is down from it.
-        self._seconds_to_fetch = 2 * settings.store_timeout * len(self.stores)
-        self._bundle_cache = BundleCache(root, self._seconds_to_fetch, say) if root and not resolver.recording else None
+        self._seconds_to_fetch = 2 * settings.store_timeout * len(self.all)
+        self._bundles = BundleCache(root, self._seconds_to_fetch, say) if root and not is_recording else None
         self._listings: dict[str, set[str] | None] = {}
+        self._locked: set[tuple[int, int, str]] = set()  # by process, thread and key
+        self._outbox = Outbox()
 
     def search(self, request: Request, optional: bool = False) -> Search:
-        resolver, stores = self._resolver, self._optional if optional else self.stores
-        bundle_cache = self._bundle_cache if request.kind in bundles.KINDS else None
-        return Search(request, resolver.node, stores, resolver.settings.trusted_keys, resolver.warn, bundle_cache)
+        stores, bundled = (
+            self._optional if optional else self.all,
+            self._bundles if bundles.takes(request.kind) else None,
+        )
+        return Search(request, self.node, stores, self._settings.trusted_keys, warn, bundled)
 
-    def lock_of(self, request: Request) -> str | None:
-        return self._resolver.node_folder and f"{self._resolver.node_folder}/locks/{request.key}"
+    def may_have_key(self, request: Request) -> bool:
+        """Return False if no store lists this key. Listings are cached, since a job asks for hundreds of launchers."""
+        name = folder_of(request.kind, request.name)
+        if self._bundles and any(builds_in(self._bundles.store, f"{name}/{request.key}")):
+            return True
+        return self._may_list(name, request.key)
 
-    def turn(self, request: Request) -> AbstractContextManager[None]:
-        """Wait, for a bounded time, until no other process of this node is fetching or building the request."""
-        lock, seconds = self.lock_of(request), self._seconds_to_fetch
-        if self._resolver.may_compile:
-            seconds = max(seconds, self._resolver.settings.build_timeout)
+    def may_have_name(self, request: Request) -> bool:
+        """Return False if no store lists this name. The listing is cached, because a job asks about dozens of ops."""
+        kind, _, name = folder_of(request.kind, request.name).rpartition("/")
+        return self._may_list(kind, name)
+
+    def lock_path(self, request: Request) -> str | None:
+        return self.node_folder and f"{self.node_folder}/locks/{request.key}"
+
+    @contextmanager
+    def lock(self, request: Request) -> Iterator[None]:
+        """Wait, for a bounded time, until no other thread on this node is fetching or building the request."""
+        path, holder = self.lock_path(request), (os.getpid(), threading.get_ident(), request.key)
+        if path is None or holder in self._locked:
+            yield
+            return
+        seconds = max(
+            self._seconds_to_fetch, self._settings.build_timeout if self._settings.compile == "missing" else 0
+        )
+
+        def announce(process: str) -> None:
+            say(f"waiting up to {seconds} s for process {process}, which is fetching or building {request.name}")
+
+        with node_lock(path, seconds, announce):
+            self._locked.add(holder)
+            try:
+                yield
+            finally:
+                self._locked.discard(holder)
+
+    def lease(self, request: Request) -> AbstractContextManager[None]:
+        """Wait until no other node is building the request. The lease is in the last store, the likeliest shared."""
+        stores = self._writable(optional=False)
+        seconds = self._settings.build_timeout // 2  # which leaves time to build before the node's other ranks give up
 
         def announce(holder: str) -> None:
-            say(f"waiting up to {seconds} s for process {holder}, which is fetching or building {request.name}")
+            say(f"waiting up to {seconds} s for {holder}, which is building {request.name}")
 
-        return node_lock(lock, seconds, announce) if lock else nullcontext()
+        folder, target = folder_of(request.kind, request.name, request.key), self.own_target(request).label()
+        return leases.lease(stores[-1], folder, target, seconds, announce) if stores else nullcontext()
 
-    def may_hold(self, request: Request) -> bool:
-        """From one listing for each name, where a job would else ask in vain for hundreds of launchers."""
-        name = folder_of(request.kind, request.name)
-        if self._bundle_cache and any(builds_in(self._bundle_cache.store, f"{name}/{request.key}")):
-            return True
-        return self._may_have(name, request.key)
+    def own_target(self, request: Request) -> Target:
+        """Return the target that this node needs. With no GPU visible, that has the first in torch's list of GPUs."""
+        if fixed := kind_named(request.kind).target_of(request):
+            return fixed
+        target = self.node.target(request.uses_gpu)
+        if request.uses_gpu and not target.gpu:
+            return target._replace(gpu=next(iter(listed_gpus(installed_torch(self.node_folder))), None))
+        return target
 
-    def may_know(self, request: Request) -> bool:
-        """From one listing for each kind, where `import deepspeed` would else ask in vain for dozens of ops."""
-        kind, _, name = folder_of(request.kind, request.name).rpartition("/")
-        return self._may_have(kind, name)
+    def upload(self, build: Build, archive: bytes, optional: bool) -> bool:
+        """Add a build to each writable store. Return True if any took it."""
+        took = []
+        for store in self._writable(optional):
+            try:
+                store.create(build.path, archive)
+                took.append(store)
+            except StoreError as error:
+                warn(str(error))
+        if took and self._bundles and bundles.takes(build.parts[0]):
+            self._bundles.published(build, took)
+        return bool(took)
 
-    def _may_have(self, folder: str, name: str) -> bool:
+    def upload_later(self, request: Request, served: Served) -> None:
+        """Upload a build in the background, unless it is code that a store has by then.
+
+        All of a job's nodes meet a new kernel at the same step, and one copy is enough. A measurement is different: it
+        was only taken again because the stored one would not do.
+        """
+
+        def upload() -> None:
+            is_code = kind_named(request.kind).is_code
+            if self._writable(optional=True) and not (is_code and any(self.search(request, optional=True).accepted())):
+                self.upload(served.build, served.data, optional=True)
+
+        self._outbox.send(request.name, upload)
+
+    def _writable(self, optional: bool) -> Sequence[Store]:
+        if reason := unfit_to_publish(self._settings):
+            warn(f"what this job compiles is not published: {reason}")
+            return []
+        stores = []
+        for store in self._optional if optional else self.all:
+            try:
+                stores += [store] if store.unwritable() is None else []
+            except StoreError as error:
+                warn(str(error))
+        return stores
+
+    def _may_list(self, folder: str, name: str) -> bool:
         if folder not in self._listings:
             names: set[str] = set()
             for store in self._optional:
                 try:
                     names.update(store.names(folder, _NAMES_IN_ONE_LISTING))
                 except StoreError as error:
-                    self._resolver.warn(str(error))
+                    warn(str(error))
             self._listings[folder] = names if len(names) < _NAMES_IN_ONE_LISTING else None
         known = self._listings[folder]
         return known is None or name in known
-
-    def writable(self, optional: bool = False) -> list[Store]:
-        """Trouble with a store does not end a job."""
-        if reason := unfit_to_publish(self._resolver.settings):
-            self._resolver.warn(f"what this job compiles is not published: {reason}")
-            return []
-        stores = []
-        for store in self._optional if optional else self.stores:
-            try:
-                stores += [store] if store.unwritable() is None else []
-            except StoreError as error:
-                self._resolver.warn(str(error))
-        return stores
-
-    def share(self, made: Build, archive: bytes, stores: Sequence[Store]) -> bool:
-        """Whether any of these stores took it."""
-        took = []
-        for store in stores:
-            try:
-                store.create(made.path, archive)
-                took.append(store)
-            except StoreError as error:
-                self._resolver.warn(str(error))
-        if took and self._bundle_cache and made.parts[0] in bundles.KINDS:
-            self._bundle_cache.published(made, took)
-        return bool(took)

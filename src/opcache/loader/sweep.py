@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from glob import escape, glob
 from typing import NamedTuple
 
+from opcache.adapters import every_adapter, known_kind
 from opcache.host.folder import scratch_folder
-from opcache.loader.unpacked import BUNDLE_CACHE
 from opcache.model.build import ROOT, Build
-from opcache.model.request import TRITON_KERNEL
+from opcache.store.bundles.cache import BUNDLE_CACHE
 from opcache.store.layout import build_at
 from opcache.store.remove import ABANDONED_SECONDS, Limits
 
@@ -80,10 +80,11 @@ def forget(node_folder: str, builds: Collection[Build]) -> None:
                 shutil.rmtree(f"{scope}/{build.stem}", ignore_errors=True)
                 with suppress(OSError):
                     os.unlink(f"{scope}/{BUNDLE_CACHE}/{build.path}")
-    if any(build.parts[0] == TRITON_KERNEL for build in builds):  # which of Triton's folders hold it is not known
+    kinds = filter(None, (known_kind(build.parts[0]) for build in builds))
+    for cache in {kind.kept_in for kind in kinds if kind.kept_in}:  # which of a library's folders hold one is not known
         for scope in _folders(node_folder, f"upstream/{_SCOPE}"):
             with _unused(scope) as free:
-                for folder in _folders(scope, "triton/*") if free else ():
+                for folder in _folders(scope, f"{cache}/*") if free else ():
                     shutil.rmtree(folder, ignore_errors=True)
 
 
@@ -94,7 +95,7 @@ def _cached(node_folder: str) -> Iterator[tuple[str, str, Build | None]]:
                 yield path, scope, build
         yield from ((path, scope, None) for path in _folders(scope, BUNDLE_CACHE))
     for scope in _folders(node_folder, f"upstream/{_SCOPE}"):
-        for cache in ("triton", "torch_extensions"):
+        for cache in (name for one in every_adapter() for name in one.cache_folders(is_recording=False).values()):
             yield from ((path, scope, None) for path in _folders(scope, f"{cache}/*"))
 
 
@@ -108,13 +109,13 @@ def _leftovers(node_folder: str, now: float) -> Iterator[_Entry]:
 
 
 def _folders(root: str, pattern: str) -> Iterable[str]:
-    """Not those that a link leads to."""
+    """Return the folders that match, except those that a link leads to."""
     found = (path for path in sorted(glob(f"{escape(root)}/{pattern}")) if os.path.isdir(path))
     return [path for path in found if os.path.realpath(path) == os.path.realpath(root) + path[len(root) :]]
 
 
 def _measured(path: str, guard: str | None) -> _Entry:
-    """A hit writes nothing, so its trace is a file's access time, which Linux by default updates daily."""
+    """Return a path's size and last use. A hit writes nothing, so that is an access time, which Linux updates daily."""
     size, used = 0, 0.0
     files = [f"{folder}/{name}" for folder, _, names in os.walk(path) for name in names]
     for file in files or [path]:
@@ -127,7 +128,7 @@ def _measured(path: str, guard: str | None) -> _Entry:
 
 @contextmanager
 def _trash(node_folder: str) -> Iterator[str | None]:
-    """None on a disk that is too full even for that."""
+    """Yield a folder to move things into, which is then removed; or None on a disk that is too full for one."""
     with ExitStack() as stack:
         folder = None
         with suppress(OSError):
@@ -148,7 +149,7 @@ def _discard(path: str, trash: str | None) -> None:
 
 @contextmanager
 def _unused(folder: str | None) -> Iterator[bool]:
-    """Whether no process has marked the folder as in use. None can until the block ends."""
+    """Yield True if no process has marked the folder as in use. Until the block ends, none can."""
     descriptor, free = None, folder is None
     with suppress(OSError):
         if folder:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from opcache.host.folder import folder_fault, keep_private, mark_in_use, replace_file
 from opcache.host.memo import FileMemo, file_digest, read_bytes
 from opcache.host.memory import is_lost, memory_code
-from opcache.model.build import MANIFEST, Build, Manifest, folder_of
+from opcache.model.build import MANIFEST, Build, Manifest, Served, folder_of
 from opcache.model.errors import OpcacheError, Refused
 from opcache.model.request import Request, digest_of
 from opcache.model.verdict import Verdict, best_first, judge
@@ -23,15 +23,12 @@ if TYPE_CHECKING:
     from opcache.store.archive import Archive
 
 
-BUNDLE_CACHE = "bundled"  # beside the unpacked builds
-
-
 class Unpacked:
     def __init__(self, node_folder: str | None, scope: Sequence[str]) -> None:
         self._node_folder = node_folder
         # A job that names other stores or keys gets their builds, and not what another job has left here.
         self.root = node_folder and f"{node_folder}/builds/{digest_of(json.dumps(scope).encode())[:16]}"
-        self._in_memory: dict[Build, str] = {}
+        self._in_memory: dict[Build, dict[str, str]] = {}
         self._mark = mark_in_use(self.root) if self.root else None
         self._keep_private: Callable[[], None] = lambda: None
         if node_folder:
@@ -39,26 +36,32 @@ class Unpacked:
                 self._keep_private = partial(keep_private, node_folder, os.stat(node_folder))
                 atexit.register(self._keep_private)
 
-    def accepted(self, request: Request, node: Node, will_open: bool) -> Iterator[tuple[Verdict, str]]:
-        """Each build that fits and is whole, best first, with the file to load."""
+    def accepted(self, request: Request, node: Node, will_open: bool) -> Iterator[tuple[Verdict, Served]]:
+        """Yield each build that fits and is whole, best first."""
         for verdict in best_first(self._verdicts(request, node, will_open)):
             if verdict.accepted and verdict.manifest and self._is_whole(verdict.build, verdict.manifest):
-                yield verdict, f"{self.root}/{verdict.build.stem}/{verdict.manifest.main}"
+                yield (
+                    verdict,
+                    Served(verdict.build, verdict.manifest.main, self._paths(verdict.build, verdict.manifest)),
+                )
 
-    def put(self, archive: Archive, in_memory: bool = False) -> str:
-        """The file to load. With nowhere to write, it is one in memory."""
+    def put(self, archive: Archive, unpack: bool = True, in_memory: bool = False) -> Served:
+        """Return the build as a job gets it. Its files are unpacked here, or with nowhere to write, in memory."""
+        paths = self._unpack(archive, in_memory) if unpack else {}
+        return Served(archive.build, archive.manifest.main, paths, archive.files, archive.data)
+
+    def _unpack(self, archive: Archive, in_memory: bool) -> dict[str, str]:
         build, manifest = archive.build, archive.manifest
         if not in_memory and self.is_usable():
-            folder = f"{self.root}/{build.stem}"
+            paths = self._paths(build, manifest)
             with suppress(OSError):
-                if not self._is_whole(build, manifest):
-                    for name, content in archive.files.items():
-                        replace_file(f"{folder}/{name}", content, 0o500)
-                replace_file(f"{folder}/{MANIFEST}", json.dumps(manifest.to_json()).encode())
-                return f"{folder}/{manifest.main}"
-        if build not in self._in_memory or is_lost(self._in_memory[build]):
+                for name in () if self._is_whole(build, manifest) else paths:
+                    replace_file(paths[name], archive.files[name], 0o500)
+                replace_file(f"{self.root}/{build.stem}/{MANIFEST}", json.dumps(manifest.to_json()).encode())
+                return paths
+        if build not in self._in_memory or any(map(is_lost, self._in_memory[build].values())):
             try:
-                self._in_memory[build] = memory_code(manifest.main, archive.files[manifest.main])
+                self._in_memory[build] = {name: memory_code(name, data) for name, data in archive.files.items()}
             except OSError as error:
                 message = f"there is nowhere to unpack {manifest.inputs.name}, not even in memory ({error})"
                 raise OpcacheError(f"{message}. Set OPCACHE_NODE_DIR to a writable folder.") from None
@@ -72,6 +75,9 @@ class Unpacked:
         if not (self._mark and self._mark.is_open and os.path.isdir(self.root)):
             self._mark = mark_in_use(self.root)
         return True
+
+    def _paths(self, build: Build, manifest: Manifest) -> dict[str, str]:
+        return {name: f"{self.root}/{build.stem}/{name}" for name in manifest.files}
 
     def _verdicts(self, request: Request, node: Node, will_open: bool) -> Iterator[Verdict]:
         folder = folder_of(request.kind, request.name, request.key)
@@ -87,10 +93,10 @@ class Unpacked:
             yield judge(build, manifest, request, node, will_open)
 
     def _is_whole(self, build: Build, manifest: Manifest) -> bool:
-        """A crash can leave a file short, and a cleaner of /tmp can take one away."""
+        """Return True if each file has its digest. A crash can leave one short, and a cleaner of /tmp can take one."""
         try:
             with FileMemo(self._node_folder, f"build 1 {self.root}/{build.stem}") as memo:
-                paths = {f"{self.root}/{build.stem}/{name}": digest for name, digest in manifest.files.items()}
-                return all(memo.fact(path, file_digest) == digest for path, digest in paths.items())
+                paths = self._paths(build, manifest)
+                return all(memo.fact(paths[name], file_digest) == digest for name, digest in manifest.files.items())
         except OSError:
             return False

@@ -1,4 +1,1 @@
-"""The nouns: request, key, target, build and verdict. Immutable values, with no I/O.
-
-They are named tuples, of the kind in `record`, because every job defines them and dataclasses are slow to define.
-"""
+"""The nouns: request, key, target, build, verdict, goal and event. They are immutable values, with no I/O."""

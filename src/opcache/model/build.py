@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opcache.model.errors import Damaged, NewerFormat
@@ -14,14 +14,20 @@ from opcache.model.target import Target, is_gpu, split_gpus
 FORMAT = 1
 ROOT = f"v{FORMAT}"
 MANIFEST, SIGNATURE = "manifest.json", "manifest.signature"
-_RESERVED = ("", ".", "..", MANIFEST, SIGNATURE)
 _PLAIN = frozenset(b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-")
 
 
 def folder_of(*parts: str) -> str:
-    """The folder of a kind, a name under it, or a key under that. A caller's name cannot lead out of it."""
+    """Return the folder of a kind, a name under it, or a key under that. Each is quoted, so none can lead outside."""
     quoted = ("".join(chr(b) if b in _PLAIN else f"%{b:02X}" for b in part.encode()) for part in parts)
     return "/".join([ROOT, *quoted])
+
+
+def can_be_unpacked(paths: Iterable[str]) -> bool:
+    """Return True if each path stays inside a build's folder, and none is in the way of another or of the manifest."""
+    split = sorted(path.split("/") for path in (*paths, MANIFEST, SIGNATURE))
+    overlap = any(later[: len(parts)] == parts for parts, later in zip(split, split[1:]))
+    return not overlap and all({"", ".", ".."}.isdisjoint(parts) for parts in split)
 
 
 class Build(NamedTuple):
@@ -41,7 +47,7 @@ class Build(NamedTuple):
 
     @property
     def parts(self) -> list[str]:
-        """Its kind, name and key."""
+        """Return its kind, name and key."""
         from urllib.parse import unquote
 
         return [unquote(part) for part in self.folder.split("/")[1:]]
@@ -75,7 +81,7 @@ class Manifest(NamedTuple):
     inputs: Inputs
     key: Key
     needs: Needs
-    files: Mapping[str, Digest]
+    files: Mapping[str, Digest]  # by their paths in the build's folder
     main: str  # the file to load
     provenance: Mapping[str, Any]  # for people; never used for matching
 
@@ -87,8 +93,17 @@ class Manifest(NamedTuple):
     def is_library(self) -> bool:
         return self.main.endswith(".so")
 
+    def members(self) -> dict[str, str]:
+        """Return each file's name in the archive, by its path.
+
+        Earlier releases take a name with a slash for damage, and `verify --remove` would delete the build. So a build
+        with nested files has all of its names quoted.
+        """
+        is_nested = any("/" in path for path in self.files)
+        return {path: path.replace("%", "%25").replace("/", "%2F") if is_nested else path for path in self.files}
+
     def to_json(self) -> dict[str, Any]:
-        needs = self.needs
+        needs, members = self.needs, self.members()
         return {
             "format": FORMAT,
             **self.inputs._asdict(),
@@ -102,14 +117,15 @@ class Manifest(NamedTuple):
                 **({} if needs.ptx is None else {"ptx": needs.ptx}),
                 **({"links": {name: list(link[:2]) for name, link in needs.links.items()}} if needs.links else {}),
             },
-            "files": self.files,
-            "main": self.main,
+            "files": {members[path]: digest for path, digest in self.files.items()},
+            "main": members.get(self.main, self.main),
+            **({"nested": True} if any("/" in path for path in self.files) else {}),
             "provenance": self.provenance,
         }
 
     @classmethod
     def parse(cls, data: bytes, build: Build) -> Manifest:
-        """Read the manifest of `build`. Any bytes give either one that belongs under that name, or `Refused`."""
+        """Read the manifest of `build`. Raise Refused unless the bytes are one that belongs under that name."""
         try:
             manifest = cls._from_json(json.loads(data))
             belongs = manifest.folder == build.folder and manifest.needs.target.label() == build.target
@@ -137,16 +153,32 @@ class Manifest(NamedTuple):
         _require_text(*ptx or (), *(text for link in links.values() for text in link[:2]))
         if not all(map(is_gpu, split_gpus(target.gpu))):
             raise ValueError(f"unknown GPU {target.gpu!r}")
-        if raw["main"] not in files or any("/" in name or name in _RESERVED for name in files):
-            raise ValueError("bad file names")
-        return cls(
+        paths = {name: name.replace("%2F", "/").replace("%25", "%") if raw.get("nested") else name for name in files}
+        manifest = cls(
             Inputs(raw["kind"], raw["name"], raw["fields"], raw["sources"]),
             raw["key"],
             Needs(target, bool(needs["exact_gpu"]), libraries, tuple(needs["runpath"]), features, ptx, links),
-            files,
-            raw["main"],
+            {paths[name]: digest for name, digest in files.items()},
+            paths[raw["main"]],
             dict(raw["provenance"].items()),
         )
+        if list(manifest.members().values()) != list(files) or not can_be_unpacked(manifest.files):
+            raise ValueError("bad file names")
+        return manifest
+
+
+class Served(NamedTuple):
+    """A build that a job has been given."""
+
+    build: Build
+    main: str
+    paths: Mapping[str, str]  # where each output is on this node; empty if only its library keeps it
+    files: Mapping[str, bytes] = {}  # each output's content, if it was fetched or made just now
+    data: bytes = b""  # the archive, likewise
+
+    @property
+    def path(self) -> str:
+        return self.paths[self.main]
 
 
 def _require_text(*values: str) -> None:

@@ -2,35 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
 from opcache.model.request import Inputs, Request
 from opcache.model.text import some_of
 
-# A change in the field on the right always brings one in the field on the left, which then adds nothing.
-_FOLLOWS = {"torch build": "torch"}
-# These change with any other field.
-_SUMS = ("triton hash", "C source")
-# Digests mean nothing to a reader.
-_OPAQUE = {
+# What to say of the digests that keys of several kinds hold.
+_PHRASES = {
     "torch build": "built against another build of the same torch version",
-    "triton hash": "built from another source, or with other options or alignments",
-    "called functions": "built from another version of a function that it calls",
-    "helpers": "built from another version of a Python helper that it calls, or under another Python",
-    "linked libraries": "built with another version of a library in extern_libs",
-    "C source": "built from another source, or for another signature",
     "includes": "its #include lines led to other files",
 }
 
 
-def differences(built: Inputs, request: Request) -> list[str]:
-    wanted = request.inputs
+class Wording(NamedTuple):
+    """How to speak of the fields of one kind's keys."""
+
+    phrases: Mapping[str, str] = {}  # for those whose values are digests, which mean nothing to a reader
+    sums: Sequence[str] = ()  # those that change with any other, and so are named only if nothing else differs
+    releases: Sequence[str] = ()  # versions of the sources; if one differs, the changed sources are not listed
+
+
+def differences(built: Inputs, request: Request, wording: Wording | None = None) -> list[str]:
+    wanted, (phrases, sums, releases) = request.inputs, wording or Wording()
     changed = [name for name in {**wanted.fields, **built.fields} if built.fields.get(name) != wanted.fields.get(name)]
-    sources = [] if "deepspeed" in changed else _source_differences(built, request)
+    sources = _source_differences(built, request) if set(releases).isdisjoint(changed) else []
+    implied = {"torch build": "torch" in changed, "includes": bool(sources), **dict.fromkeys(sums, len(changed) > 1)}
     found = []
-    for name in changed:
-        if _FOLLOWS.get(name) in changed or (name == "includes" and sources) or (name in _SUMS and len(changed) > 1):
-            continue
+    for name in (name for name in changed if not implied.get(name)):
         old, new = built.fields.get(name) or "(none)", wanted.fields.get(name) or "(none)"
-        found.append(_OPAQUE.get(name) or f"built for {name} {old}; this is {new}")
+        found.append(phrases.get(name) or _PHRASES.get(name) or f"built for {name} {old}; this is {new}")
     return found + sources or [f"built as {built.name}"]
 
 

@@ -12,13 +12,6 @@ from opcache.model.links import Link
 Key = NewType("Key", str)  # of a request's inputs
 Digest = NewType("Digest", str)  # of some bytes
 
-DEEPSPEED_OP = "deepspeed-op"
-TORCH_EXTENSION = "torch-extension"
-TRITON_MODULE = "triton-module"
-TRITON_KERNEL = "triton-kernel"
-TRITON_AUTOTUNE = "triton-autotune"
-BUNDLE = "bundle"  # no request: a build whose files are other builds
-
 
 def digest_of(data: bytes) -> Digest:
     return Digest(hashlib.sha256(data).hexdigest())
@@ -42,7 +35,7 @@ class Request(NamedTuple):
 
     inputs: Inputs
     key: Key
-    spec: Mapping[str, Any]  # JSON from which the adapter can make this request again, and build it
+    spec: Mapping[str, Any]  # from which its kind can make this request again, and build it
     paths: Mapping[str, str]  # where each source is here, by its label
     uses_gpu: bool  # False if it certainly has no device code
     gpu_list: Sequence[str] = ()  # the only GPUs that the job has it compiled for, as in `8.0` or `9.0+PTX`
@@ -58,12 +51,17 @@ class Request(NamedTuple):
 
     @property
     def variant(self) -> tuple[object, ...]:
-        """What two requests must share for one build to answer both."""
+        """Return what two requests must share for one build to answer both."""
         return (self.key, *self.links.items())
 
     @property
+    def variables(self) -> dict[str, str]:
+        """Return the environment variables that another process must have set, to get this key."""
+        return {**self.spec.get("variables", {}), **self.spec.get("shaped_by", {})}
+
+    @property
     def origin(self) -> str:
-        """The folder that `$ORIGIN` stands for in its runpath, or "" if its flags do not name that."""
+        """Return the folder that `$ORIGIN` stands for in its runpath, or "" if its flags do not name that."""
         return str(self.spec.get("origin", ""))
 
     def expanded(self, runpath: Iterable[str]) -> tuple[str, ...]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from opcache.model.build import Build, Manifest, Needs, folder_of
+from opcache.model.build import Build, Manifest, Needs
 from opcache.model.errors import Damaged, NewerFormat, Untrusted
 from opcache.model.links import relinked
-from opcache.model.request import TORCH_EXTENSION, Request
+from opcache.model.request import Request
 from opcache.model.target import (
     MORE_FEATURES,
     PTX,
@@ -17,12 +17,12 @@ from opcache.model.target import (
     gpu_distance,
     gpu_label,
     is_amd,
-    is_gpu,
     level_of,
     split_gpus,
 )
 
 if TYPE_CHECKING:
+    from opcache.model.difference import Wording
     from opcache.model.node import Node
 
 # Why a build was rejected.
@@ -30,7 +30,6 @@ INPUTS, CPU, GPU, LIBRARY, UNLOADABLE, UNREADABLE = "inputs", "cpu", "gpu", "lib
 DAMAGED, NEWER, UNTRUSTED = Damaged.cause, NewerFormat.cause, Untrusted.cause
 
 _UNIDENTIFIED_AMD = "through /dev/kfd: name the one kind in PYTORCH_ROCM_ARCH, or call torch.cuda.init() first"
-_EXTENSIONS = folder_of(TORCH_EXTENSION) + "/"
 _FAR = 100  # beyond any distance between minor versions
 
 
@@ -53,16 +52,23 @@ class Verdict(NamedTuple):
 
 
 def best_first(verdicts: Iterable[Verdict]) -> list[Verdict]:
-    """Accepted builds first: the closest GPU, one with CPU features, the highest CPU level, the lowest digest."""
+    """Sort accepted builds first, by the closest GPU, CPU features, the highest CPU level and the lowest digest."""
     return sorted(verdicts, key=lambda verdict: (not verdict.accepted, verdict.rank, verdict.build.digest))
 
 
-def judge(build: Build, manifest: Manifest, request: Request, node: Node, will_open: bool = False) -> Verdict:
-    """With `will_open`, a library's own libraries are left to the dynamic loader, which checks the same."""
+def judge(
+    build: Build,
+    manifest: Manifest,
+    request: Request,
+    node: Node,
+    will_open: bool = False,
+    wording: Wording | None = None,
+) -> Verdict:
+    """Judge a build by its inputs, hardware and libraries. With `will_open`, `dlopen` is left to check the last."""
     if manifest.inputs != request.inputs:
         from opcache.model.difference import differences
 
-        found = differences(manifest.inputs, request)
+        found = differences(manifest.inputs, request, wording)
         return Verdict(build, manifest, INPUTS, "; ".join(found), (len(found),))
 
     verdict = judge_target(build, manifest, node, request.gpu_list)
@@ -75,26 +81,41 @@ def judge(build: Build, manifest: Manifest, request: Request, node: Node, will_o
     return Verdict(build, manifest, LIBRARY, reason) if reason else verdict
 
 
-def judge_name(build: Build, node: Node) -> Verdict:
-    """By the target in its name. That ranks a build as `judge` would, and saves fetching one that cannot fit."""
-    return judge_target(build, None, node)
+def judge_name(build: Build, node: Node, has_gpu_list: bool = True) -> Verdict:
+    """Judge a build by the target in its name. That ranks it as `judge` would, and saves fetching one that cannot fit.
+
+    Only a job that has a list of GPUs can use a build for an older GPU alone.
+    """
+    verdict = judge_target(build, None, node)
+    if verdict.cause == GPU and has_gpu_list and (gpus := node.gpus()):
+        built = split_gpus(Target.of_label(build.target).gpu)
+        with_ptx = [one + PTX for one in built if not is_amd(one)]
+        if {code_for(gpu, with_ptx) for gpu in gpus} == set(built):
+            return _judge_cpu(build, None, node, _FAR)
+    return verdict
 
 
 def judge_target(build: Build, manifest: Manifest | None, node: Node, gpu_list: Sequence[str] = ()) -> Verdict:
-    """By the hardware alone. With no manifest, what only a manifest tells is taken to fit."""
-    target, level, distance = manifest.needs.target if manifest else Target.of_label(build.target), -1, 0
+    """Judge a build by the hardware alone. With no manifest, what only a manifest tells is taken to fit."""
+    target, distance = manifest.needs.target if manifest else Target.of_label(build.target), 0
     if target.gpu:
         gpus, built = node.gpus(), split_gpus(target.gpu)
         built_for = f"built for {gpu_label(target.gpu)}"
         if gpus is None:
             how = _UNIDENTIFIED_AMD if target.gpu.startswith("gfx") else "through NVML"
             return Verdict(build, manifest, GPU, f"{built_for}; this node's GPUs could not be identified {how}")
-        fit = _fit_by_manifest(built, gpus, manifest, gpu_list) if manifest else _fit_by_name(built, gpus, build)
+        fit = _fit_by_manifest(built, gpus, manifest, gpu_list) if manifest else _gpu_fit(built, gpus, False, True)
         if fit is None:
             reason = f"{built_for}; this node has {' and '.join(map(gpu_label, gpus))}"
             listed = f", and the job has it compiled for {' '.join(gpu_list)}" if gpu_list else ""
             return Verdict(build, manifest, GPU, reason + listed)
         distance = fit
+    return _judge_cpu(build, manifest, node, distance)
+
+
+def _judge_cpu(build: Build, manifest: Manifest | None, node: Node, distance: int) -> Verdict:
+    """Judge a build whose GPU fits, at this distance."""
+    target, level = manifest.needs.target if manifest else Target.of_label(build.target), -1
     if target.cpu:
         levels = node.cpu_levels()
         if level_of(target.cpu) not in levels:
@@ -115,15 +136,6 @@ def _feature_misfit(cpu: str, manifest: Manifest | None, node: Node) -> str | No
     if differing:
         return f"built without {', '.join(differing)}, which its code tests for and this node's CPU has"
     return None
-
-
-def _fit_by_name(built: Sequence[str], present: Sequence[str], build: Build) -> int | None:
-    fit = _gpu_fit(built, present, exact=False, unified=True)
-    if fit is None and build.folder.startswith(_EXTENSIONS) and all(map(is_gpu, built)):
-        # A job may have an extension compiled for older GPUs alone.
-        gpu_list = [one + PTX for one in built if not is_amd(one)]
-        return _FAR if {code_for(gpu, gpu_list) for gpu in present} == set(built) else None
-    return fit
 
 
 def _fit_by_manifest(

@@ -1,4 +1,4 @@
-"""Finding recipes: those that come with opcache, and those that a recipe includes."""
+"""Find recipes: those that come with opcache, and those that a recipe includes."""
 
 from __future__ import annotations
 
@@ -17,14 +17,14 @@ MAX_RECIPES = 200  # that one recipe brings in
 
 
 def shipped() -> dict[str, str]:
-    """By name. In a clone, they are at its top."""
+    """Return the path of each recipe that comes with opcache, by name. In a clone, they are at its top."""
     here = Path(__file__).resolve()
     folder = here.with_name("shipped") if here.with_name("shipped").is_dir() else here.parents[3] / "recipes"
     return {path.stem: str(path) for path in sorted(folder.glob("*.toml"), key=lambda path: path.stem)}
 
 
 def with_included(given: str) -> list[Recipe]:
-    """A recipe, by name or path, and all that it includes. Its targets outrank theirs."""
+    """Return a recipe, given by name or path, and all that it includes. Its targets outrank theirs."""
     found: list[Recipe] = []
     for recipe in _walk(given, None, ()):
         if len(found) == MAX_RECIPES:
@@ -49,7 +49,7 @@ def _walk(given: str, parent: Recipe | None, above: tuple[str, ...]) -> Iterator
 
 
 def _find(given: str, folder: str) -> Recipe:
-    """A shipped name outranks a file that has it, so that it means the same in every folder."""
+    """Read a recipe. A shipped name outranks a file that has it, so that it means the same in every folder."""
     known, path = shipped(), os.path.join(folder, os.path.expanduser(given))
     name = given.lower().replace("_", "-").replace("++", "pp")
     if name in known:
@@ -60,11 +60,6 @@ def _find(given: str, folder: str) -> Recipe:
     if given.lower().endswith((".json", ".hjson", ".yaml", ".yml")):
         raise UsageError(f"a recipe is a TOML file. For a training config, write `--config {given}`.")
     recipe = read_recipe(path)
-    for folder in dict.fromkeys(_folders_named_by(recipe)):
+    for folder in {one for table, entries in recipe.filled() for entry in entries for one in table.folders(entry)}:
         require_answer(os.path.join(os.path.dirname(path), folder))
     return recipe
-
-
-def _folders_named_by(recipe: Recipe) -> Iterator[str]:
-    for entry in recipe.tables["extension"]:
-        yield from (*map(os.path.dirname, entry["sources"]), *entry["extra_include_paths"])

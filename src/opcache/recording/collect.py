@@ -14,12 +14,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from opcache.adapters import known_kind
 from opcache.builder.report import PLANNED, merged
 from opcache.host.folder import folder_with_room, scratch_folder
-from opcache.loader.activation import RECORDING
-from opcache.loader.events import parse_lines
 from opcache.model.errors import UsageError
+from opcache.model.events import parse_lines
+from opcache.model.goal import Entry
 from opcache.recording.reports import MOST_SECONDS, OPTIONS_FILE, PLAN, Plan, bounded
+from opcache.settings import RECORDING
 
 _PREFIX = ".opcache-recording-"
 _ABANDONED_SECONDS = 30 * 86_400  # longer than a job waits in a queue
@@ -30,7 +32,7 @@ class Collected:
     reached: bool = False  # whether any of the job's processes started the loader
     # As in `warm`'s JSON, in the order in which the job first asked. A target that is `planned` was never finished.
     requests: list[dict[str, Any]] = field(default_factory=list)
-    entries: dict[str, tuple[str, Any]] = field(default_factory=dict)  # for a recipe, by key
+    entries: dict[str, Entry] = field(default_factory=dict)  # for a recipe, by key
     specs: dict[str, Any] = field(default_factory=dict)  # by key
     faults: list[str] = field(default_factory=list)  # each folder whose reports may be lost, and why
 
@@ -71,8 +73,8 @@ class Collector:
         # A job that ran on this node alone may have cleaned a shared folder away, and loses nothing by that.
         only_here = bool(files) and all(str(path.parent) == self._local for path in files)
         lost = {one: why for one, why in failed.items() if one == self._local or not (only_here and "no such" in why)}
-        records = [record for data in list(files.values()) for record in parse_lines(data)]
-        collected = _merge(sorted(records, key=lambda record: record.get("time", 0)))
+        lines = [line for data in list(files.values()) for line in parse_lines(data)]
+        collected = _merge(sorted(lines, key=lambda line: line.get("time", 0)))
         collected.reached, collected.faults = bool(files), [f"cannot read {one}: {why}" for one, why in lost.items()]
         return collected
 
@@ -129,24 +131,24 @@ def _remove(folder: str) -> None:
                 shutil.rmtree(other.path, ignore_errors=True)
 
 
-def _merge(records: Sequence[dict[str, Any]]) -> Collected:
+def _merge(lines: Sequence[dict[str, Any]]) -> Collected:
     collected, by_key = Collected(), dict[str, list[dict[str, Any]]]()
-    withdrawn = {record.get("withdrawn") for record in records}
-    for record in records:
-        if "key" in record and not (record["status"] == PLANNED and record["key"] in withdrawn):
-            by_key.setdefault(record["key"], []).append(record)
+    withdrawn = {line.get("withdrawn") for line in lines}
+    for line in lines:
+        if "key" in line and not (line["status"] == PLANNED and line["key"] in withdrawn):
+            by_key.setdefault(line["key"], []).append(line)
     for key, same in by_key.items():
         collected.requests.append(merged(same))
-        collected.specs[key] = next(filter(None, (record.get("spec") for record in same)), None)
-        if described := [record for record in same if record["entry"]]:
+        collected.specs[key] = next(filter(None, (line.get("spec") for line in same)), None)
+        if described := [line for line in same if line["entry"]]:
             collected.entries[key] = tuple(min(described, key=_precedence)["entry"])
     return collected
 
 
-def _precedence(record: dict[str, Any]) -> tuple[str, str]:
+def _precedence(line: dict[str, Any]) -> tuple[str, str]:
     """Order the entries of one key by their content, and not by which rank came first.
 
-    Of timings that two nodes have measured, the one with the lowest digest counts, since a store serves that one.
+    Of two nodes' measurements, the one with the lowest digest counts, since a store serves that one.
     """
-    build = record["targets"][0]["build"] if record["entry"][0] == "timings" else ""
-    return build or "~", json.dumps(record["entry"], sort_keys=True)
+    build = line["targets"][0]["build"] if (kind := known_kind(line["kind"])) and not kind.is_code else ""
+    return build or "~", json.dumps(line["entry"], sort_keys=True)

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opcache.adapters import request_half
 from opcache.builder.report import FAILED, PLANNED, Result, merged
+from opcache.builder.selected import scope_in
 from opcache.builder.warm import Builder
 from opcache.host.parallel import in_parallel
 from opcache.model.build import folder_of
-from opcache.model.errors import OpcacheError, StoreError, Uncacheable
-from opcache.model.goal import LOADED, BuildGoal
+from opcache.model.errors import OpcacheError, StoreError
+from opcache.model.goal import Order
 from opcache.model.target import Target
-from opcache.recipes.entries import goals_of
-from opcache.recipes.recipe import Recipe
+from opcache.recipes.order import goal_of
+from opcache.recording.collect import Collected
 from opcache.store import Store
 from opcache.store.layout import builds_in
 
@@ -23,15 +23,9 @@ _INTERRUPTED = "the job stopped before it was built"
 _ELSEWHERE = "the job's build of it is in no store here, so the job's node may not share the store's folder"
 
 
-def finish(
-    requests: Sequence[dict[str, Any]],
-    entries: Mapping[str, tuple[str, Any]],
-    specs: Mapping[str, Any],
-    builder: Builder,
-    force: bool,
-) -> list[dict[str, Any]]:
-    """Return the requests with each missing build made here, or else failed. `entries` and `specs` are by key."""
-    stores, goals = builder.stores, []
+def finish(seen: Collected, builder: Builder, force: bool) -> list[dict[str, Any]]:
+    """Return the job's requests, with each missing build made here, or else failed."""
+    requests, stores, goals, scope = seen.requests, builder.stores, [], scope_in(builder.node_folder, lambda _: None)
     stored = in_parallel(lambda request: _stored(request, stores), requests, max(one.workers for one in stores))
     finished = {request["key"]: request for request in requests}
     causes: dict[str, str] = {}
@@ -50,8 +44,9 @@ def finish(
         if missing:
             causes[key] = _INTERRUPTED if any(one["status"] == PLANNED for one in targets) else _ELSEWHERE
             builder.progress.warn(f"finishing {request['name']}: {causes[key]}")
+            order = Order(request["kind"], request["name"], key, missing, seen.entries.get(key), seen.specs.get(key))
             try:
-                goals.append(_goal(request, missing, entries.get(key), specs.get(key), builder.node_folder))
+                goals.append(goal_of(order, scope))
             except (OpcacheError, OSError) as error:
                 replace_targets(key, {target: Result(target, FAILED, error=str(error)) for target in missing})
     try:
@@ -81,23 +76,3 @@ def _stored(request: Mapping[str, Any], stores: Sequence[Store]) -> set[str]:
                         store.names(parent, 1)
                     found.update(one.build.digest for one in builds_in(store, folder))
     return found
-
-
-def _goal(
-    request: Mapping[str, Any], targets: list[Target], entry: tuple[str, Any] | None, spec: Any, node_folder: str | None
-) -> BuildGoal:
-    """Make the job's request again on this machine. Raise Uncacheable unless it gets the same key here."""
-    if spec:
-        here = request_half(request["kind"]).request_for(spec, node_folder)
-    elif entry and entry[0] != "ops":
-        # Only a kernel's key holds its GPU. An extension with device code just needs one to be named.
-        gpus = [target.gpu for target in targets if target.gpu][:1] or ["any"]
-        made = next(goals_of(Recipe.of([entry]), [], gpus, node_folder))
-        if made.skipped:
-            raise Uncacheable(made.skipped)
-        here = made.request
-    else:
-        raise Uncacheable("the job did not say how to build it")
-    if here.key != request["key"]:
-        raise Uncacheable("its sources, packages or variables here are not the job's")
-    return BuildGoal(here, targets, LOADED)

@@ -1,34 +1,30 @@
-"""`opcache warm -- COMMAND`: run a real job, and keep all that it compiles."""
+"""Run a job with a recorder in each of its processes, then save its recipe and finish what it left unbuilt."""
 
 from __future__ import annotations
 
 import os
-import signal
-import subprocess
-import sys
 import tempfile
-from argparse import Namespace
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from opcache.adapters import every_adapter
 from opcache.builder import plan
 from opcache.builder.lines import Lines
 from opcache.builder.report import FAILED, PLANNED
+from opcache.builder.selected import goals_of, scope_in
 from opcache.builder.warm import Builder
-from opcache.cli.run import cannot_start, inherited_environment
-from opcache.cli.text import say
 from opcache.environment import targets
 from opcache.environment.torch import torch_if_any
 from opcache.host.deadline import within
-from opcache.loader.activation import job_environment
 from opcache.model.errors import OpcacheError, StoreError, UsageError
-from opcache.model.request import DEEPSPEED_OP
+from opcache.model.goal import BuildGoal
 from opcache.model.text import some_of
 from opcache.recipes.recipe import Recipe, write_recipe
-from opcache.recipes.selection import Selectors, select
+from opcache.recipes.selection import Selectors
 from opcache.recording import save
-from opcache.recording.collect import Collected, collector
+from opcache.recording.collect import Collected, Collector, collector
 from opcache.recording.finish import finish
 from opcache.recording.reports import ADVICE, Plan
 from opcache.settings import Settings
@@ -37,7 +33,6 @@ from opcache.store.bundles import groups
 from opcache.store.signing import trusting_own_key, unfit_to_publish
 
 T = TypeVar("T")
-_GRACE_SECONDS = 30
 
 
 class Recorded(NamedTuple):
@@ -47,70 +42,104 @@ class Recorded(NamedTuple):
     ok: bool  # False if reports may be lost, or if the recipe was not saved where it was wanted
 
 
-def record(arguments: Namespace, settings: Settings, node_folder: str | None) -> Recorded:
-    cpus = targets.cpu_levels(arguments.cpu, this_node=True) if arguments.cpu else []
-    torch = torch_if_any(node_folder)
-    gpus = targets.gpus(arguments.gpu, torch, this_node=True, through_torch=False) if arguments.gpu else []
-    path, seconds = arguments.save_recipe, settings.store_timeout
-    if path:
-        _touching_recipe(path, seconds, lambda: save.require_writable(path))
-    if reason := unfit_to_publish(settings):
-        raise UsageError(f"jobs would reject what is built: {reason}")
-    settings = trusting_own_key(settings)
-    all_stores = open_stores(settings, say)
-    stores, failures = plan.writable(all_stores, Lines(say))
-    if failures:
-        raise StoreError(f"the command was not started: {'; '.join(failures)}")
+@dataclass(frozen=True)
+class Recording:
+    settings: Settings
+    node_folder: str | None
+    recipe_path: str | None
+    shared_folder: str | None
+    say: Callable[[str], None]
 
-    told = Plan(cpus, gpus, arguments.force, for_recipe=bool(path))
-    with collector(told, arguments.shared_dir, _likely_shared(stores, path), node_folder, seconds, say) as reports:
-        environment = {
-            **inherited_environment(),
-            **job_environment(settings._replace(compile="missing"), arguments.command),
-            **reports.variables(),
-        }
-        environment.pop("OPCACHE_DISABLE", None)
-        try:
-            status = _run(arguments.command, environment, arguments.json)
-        except KeyboardInterrupt:
-            if path and (seen := reports.collect()).entries:
-                _save(seen, path, "the recording was interrupted", seconds, node_folder)
-            raise
-        seen = reports.collect()
+    def run(self, job: Callable[[Settings, Mapping[str, str]], int], selectors: Selectors, force: bool) -> Recorded:
+        """`job` runs the command under the loader, with these settings and variables, and returns its exit status."""
+        path, node_folder, lines = self.recipe_path, self.node_folder, Lines(self.say)
+        cpus = targets.cpu_levels(selectors.cpus, this_node=True) if selectors.cpus else []
+        gpus = targets.gpus(selectors.gpus, torch_if_any(node_folder), True, False) if selectors.gpus else []
+        if path:
+            self._touching_recipe(lambda: save.require_writable(path))
+        if reason := unfit_to_publish(self.settings):
+            raise UsageError(f"jobs would reject what is built: {reason}")
+        settings = trusting_own_key(self.settings)
+        builder = Builder(settings, open_stores(settings, self.say), node_folder, lines)
+        stores, failures = plan.writable(builder.stores, lines)
+        if failures:
+            raise StoreError(f"the command was not started: {'; '.join(failures)}")
+
+        told, likely = Plan(cpus, gpus, force, for_recipe=bool(path)), self._likely_shared(stores)
+        with collector(told, self.shared_folder, likely, node_folder, settings.store_timeout, self.say) as reports:
+            try:
+                status = job(settings._replace(compile="missing"), reports.variables())
+            except KeyboardInterrupt:
+                if path and (seen := reports.collect()).entries:
+                    self._save(seen, path, "the recording was interrupted")
+                raise
+            seen = reports.collect()
+            ok = self._conclude(seen, reports, status)
+            # While the folders last, since the job may have written sources into the cache folders that lie in them.
+            requests = finish(seen, builder, force)
+
+        known, more = {request["key"] for request in requests}, list(self._follow_ups(requests, seen, gpus))
+        requests += [report.to_json() for report in builder.warm(more) if report.goal.request.key not in known]
+        groups.bundle(requests, stores, lines.warn)
+        return Recorded(requests, status, seen.reached, ok)
+
+    def _likely_shared(self, stores: Sequence[Store]) -> list[str]:
+        """Return the folder stores, the recipe's folder and the working folder."""
+        folders = [one.location for one in stores if os.path.isabs(one.location)]
+        with suppress(OSError):  # the working folder has been removed
+            folders += [os.path.dirname(os.path.abspath(self.recipe_path))] if self.recipe_path else []
+            folders.append(os.getcwd())
+        return folders
+
+    def _conclude(self, seen: Collected, reports: Collector, status: int) -> bool:
+        """Say what the recording lacks, and save the recipe if one is wanted. Return True if all went well."""
+        path = self.recipe_path
         for fault in seen.faults:
-            say(f"some of the job's reports may be lost: {fault}")
-        ok = not seen.faults
-        if path and not seen.entries:
-            unwritten = f"neither {path} nor {path}.partial is written" if status else f"{path} is left as it was"
-            say(f"{unwritten}, because the recording saw {_why_nothing(seen, reports.shared)}")
-            ok = False
-        elif not seen.reached:
-            say(f"warning: the recording saw {_why_nothing(seen, reports.shared)}")
+            self.say(f"some of the job's reports may be lost: {fault}")
         if path and seen.entries:
-            unfinished = f"the command ended with status {status}" if status else None if ok else "reports may be lost"
-            ok &= _save(seen, path, unfinished, seconds, node_folder)
-        # While the folders last, since the job may have written sources into the cache folders that lie in them.
-        builder = Builder(settings, all_stores, node_folder, Lines(say))
-        requests = finish(seen.requests, seen.entries, seen.specs, builder, arguments.force)
+            unfinished = f"the command ended with status {status}" if status else seen.faults and "reports may be lost"
+            return self._save(seen, path, unfinished or None) and not seen.faults
+        if path:
+            unwritten = f"neither {path} nor {path}.partial is written" if status else f"{path} is left as it was"
+            self.say(f"{unwritten}, because the recording saw {_why_nothing(seen, reports.shared)}")
+        elif not seen.reached:
+            self.say(f"warning: the recording saw {_why_nothing(seen, reports.shared)}")
+        return not (path or seen.faults)
 
-    if any(gpus) and any(r["kind"] == DEEPSPEED_OP and not r["targets"][0]["gpu"] for r in requests):
-        say("warning: the job ran on DeepSpeed's CPU accelerator, so --gpu did not apply to its ops; name them instead")
-    recipe = save.recipe_of(seen.entries.values())
-    if "triton" in recipe.ops:
-        known = {request["key"] for request in requests}
-        more = _finish_triton(recipe, [gpu for gpu in gpus if gpu], settings, node_folder)
-        requests += [request for request in more if request["key"] not in known]
-    groups.bundle(requests, stores, Lines(say).warn)
-    return Recorded(requests, status, seen.reached, ok)
+    def _save(self, seen: Collected, path: str, unfinished: str | None) -> bool:
+        """Write the recipe, elsewhere if need be. Return True if `path` now holds it."""
+        recipe = Recipe.of(save.in_order(seen.entries.values()))
+        unbuilt = [request["name"] for request in seen.requests if request["status"] in (FAILED, PLANNED)]
+        doubt = f"the job did not build {some_of(unbuilt)}, and then asked for less" if unbuilt else None
+        try:
+            lines, saved = self._touching_recipe(lambda: save.save(recipe, path, unfinished, doubt))
+        except OpcacheError as error:
+            spare = os.path.join(tempfile.mkdtemp(prefix="recipe-", dir=self.node_folder), os.path.basename(path))
+            write_recipe(recipe, spare)
+            lines, saved = [f"{error}\nIt is in {spare} instead."], False
+        skipped = [entry for entries in recipe.tables.values() for entry in entries if entry.get("skipped")]
+        for line in [
+            *lines,
+            *(f"warning: the recipe cannot rebuild {one['name']}: {one['skipped']}" for one in skipped),
+        ]:
+            self.say(line)
+        return saved
 
+    def _touching_recipe(self, call: Callable[[], T]) -> T:
+        path, seconds = self.recipe_path, self.settings.store_timeout
+        try:
+            return within(seconds, call, lambda: self.say(f"waiting up to {seconds:g} s for {path}"))
+        except OSError as error:
+            raise OpcacheError(f"cannot write the recipe {path}: {str(error.strerror or error).lower()}") from None
 
-def _likely_shared(stores: Sequence[Store], recipe_path: str | None) -> list[str]:
-    """Return the folder stores, the recipe's folder and the working folder."""
-    folders = [one.location for one in stores if os.path.isabs(one.location)]
-    with suppress(OSError):  # the working folder has been removed
-        folders += [os.path.dirname(os.path.abspath(recipe_path))] if recipe_path else []
-        folders.append(os.getcwd())
-    return folders
+    def _follow_ups(
+        self, requests: Sequence[Mapping[str, Any]], seen: Collected, gpus: Sequence[str | None]
+    ) -> Iterator[BuildGoal]:
+        """Yield what the adapters want built besides, such as the job's kernels for the other GPUs that were named."""
+        entries, scope = save.in_order(seen.entries.values()), scope_in(self.node_folder, self.say)._replace(gpus=gpus)
+        for selector in filter(None, (adapter.selector() for adapter in every_adapter())):
+            for named, some in selector.follow_ups(requests, entries, scope):
+                yield from goals_of(Selectors(gpus=named, recipes=[Recipe.of(some)]), self.node_folder, True, self.say)
 
 
 def _why_nothing(seen: Collected, shared: Sequence[str]) -> str:
@@ -126,66 +155,3 @@ def _why_nothing(seen: Collected, shared: Sequence[str]) -> str:
         "  If it sets PYTHONPATH, it must keep the old value, as in PYTHONPATH=.:$PYTHONPATH; "
         "or else run `opcache enable` first."
     )
-
-
-def _finish_triton(
-    recipe: Recipe, gpus: list[str], settings: Settings, node_folder: str | None
-) -> list[dict[str, Any]]:
-    """The wide launcher, for signatures that this run did not meet; and its kernels for the other GPUs named."""
-    kernels = recipe.tables["kernel"]
-    own = [kernel["gpu"] for kernel in kernels]
-    others = [gpu for gpu in gpus if gpu not in own]
-    parts = [Selectors(gpus=gpus or own, recipes=[Recipe(ops=["triton"])])]
-    parts += [Selectors(gpus=others, recipes=[Recipe.of(("kernel", kernel) for kernel in kernels)])] if others else []
-    goals = [goal for part in parts for goal in select(part, node_folder, this_node=True, say=say)]
-    return [
-        report.to_json() for report in Builder(settings, open_stores(settings), node_folder, Lines(say)).warm(goals)
-    ]
-
-
-def _touching_recipe(path: str, seconds: float, call: Callable[[], T]) -> T:
-    try:
-        return within(seconds, call, lambda: say(f"waiting up to {seconds:g} s for {path}"))
-    except OSError as error:
-        raise OpcacheError(f"cannot write the recipe {path}: {str(error.strerror or error).lower()}") from None
-
-
-def _save(seen: Collected, path: str, unfinished: str | None, seconds: float, node_folder: str | None) -> bool:
-    """Write the recipe, elsewhere if need be. Return True if `path` now holds it."""
-    recipe = save.recipe_of(seen.entries.values())
-    unbuilt = [request["name"] for request in seen.requests if request["status"] in (FAILED, PLANNED)]
-    doubt = f"the job did not build {some_of(unbuilt)}, and then asked for less" if unbuilt else None
-    try:
-        lines, saved = _touching_recipe(path, seconds, lambda: save.save(recipe, path, unfinished, doubt))
-    except OpcacheError as error:
-        spare = os.path.join(tempfile.mkdtemp(prefix="recipe-", dir=node_folder), os.path.basename(path))
-        write_recipe(recipe, spare)
-        lines, saved = [f"{error}\nIt is in {spare} instead."], False
-    for line in lines:
-        say(line)
-    for kernel in recipe.tables["kernel"]:
-        if kernel["skipped"]:
-            say(f"warning: the recipe cannot rebuild {kernel['name']}: {kernel['skipped']}")
-    return saved
-
-
-def _run(command: list[str], environment: dict[str, str], keep_stdout: bool) -> int:
-    try:
-        job = subprocess.Popen(
-            command, env=environment, stdout=(sys.stderr or subprocess.DEVNULL) if keep_stdout else None
-        )
-    except (OSError, ValueError) as error:
-        raise cannot_start(command[0], error) from None
-    try:
-        status = job.wait()
-    except KeyboardInterrupt as interruption:
-        try:
-            with suppress(subprocess.TimeoutExpired):
-                job.wait(1)  # a terminal's Ctrl-C has reached it too
-            job.send_signal(interruption.args[0] if interruption.args else signal.SIGINT)
-            with suppress(subprocess.TimeoutExpired):
-                job.wait(_GRACE_SECONDS)
-        finally:
-            job.kill()
-        raise
-    return status if status >= 0 else 128 - status

@@ -8,20 +8,17 @@ import shutil
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 from opcache.model.errors import UsageError
+from opcache.model.goal import OPS, Entry
 from opcache.model.text import some_of
 from opcache.recipes.recipe import Recipe, read_recipe, write_recipe
 
 
-def recipe_of(entries: Iterable[tuple[str, Any]]) -> Recipe:
-    """Return the entries as a recipe, in an order that depends only on what they hold."""
-    texts = {
-        ("" if table == "ops" else entry.get("name", ""), json.dumps([table, entry], sort_keys=True))
-        for table, entry in entries
-    }
-    return Recipe.of(json.loads(text) for _, text in sorted(texts))
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    """Return the entries in an order that depends only on what they hold, so that two recordings give one recipe."""
+    texts = {("" if one[0] == OPS else one[1].get("name", ""), json.dumps(one, sort_keys=True)) for one in entries}
+    return [tuple(json.loads(text)) for _, text in sorted(texts)]
 
 
 def require_writable(path: str) -> None:

@@ -13,12 +13,32 @@ from opcache.store.tier import Outages, Tier
 
 __all__ = ["Store", "add_to_each", "open_store", "open_stores"]
 SINGLE_FILE = ".zip"
+_Opened = tuple[Store, Callable[[], None]]  # a backend, and what to call before each use, outside the time limit
+
+
+def _bucket(place: str, timeout: float, announce: Callable[[str], None] | None) -> _Opened:
+    from opcache.store.s3 import import_boto3
+    from opcache.store.s3_sockets import GuardedS3Store
+
+    return GuardedS3Store(Bucket.parse(place), timeout), import_boto3
+
+
+def _path(place: str, timeout: float, announce: Callable[[str], None] | None) -> _Opened:
+    if place.endswith(SINGLE_FILE):
+        from opcache.store.single_file import SingleFile
+
+        return SingleFile(place), lambda: None
+    return FolderStore(place, announce), lambda: None
+
+
+# How a store's location starts, and the function that opens it. A job imports only the backend that it uses.
+_SCHEMES = {S3: _bucket, "": _path}
 
 
 def open_stores(
     settings: Settings, announce: Callable[[str], None] | None = None, outages: Outages | None = None
 ) -> list[Store]:
-    """`announce` is told of a wait that grows long. Nothing is asked of a store until it is used."""
+    """Return the settings' stores, none of which is touched until it is used. `announce` is told of a long wait."""
     return [open_store(location, settings.store_timeout, announce, outages) for location in settings.store]
 
 
@@ -26,21 +46,13 @@ def open_store(
     location: str, timeout: float, announce: Callable[[str], None] | None = None, outages: Outages | None = None
 ) -> Store:
     place = location.removeprefix(READ_ONLY)
-    options = (place, place != location, timeout, announce, outages)
-    if place.startswith(S3):
-        from opcache.store.s3 import import_boto3
-        from opcache.store.s3_sockets import GuardedS3Store
-
-        return Tier(GuardedS3Store(Bucket.parse(place), timeout), *options, prepare=import_boto3)
-    if place.endswith(SINGLE_FILE):
-        from opcache.store.single_file import SingleFile
-
-        return Tier(SingleFile(place), *options)
-    return Tier(FolderStore(place, announce), *options)
+    open_backend = next(opener for scheme, opener in _SCHEMES.items() if place.startswith(scheme))
+    backend, prepare = open_backend(place, timeout, announce)
+    return Tier(backend, place, place != location, timeout, announce, outages, prepare=prepare)
 
 
 def add_to_each(stores: Sequence[Store], path: str, data: bytes) -> None:
-    """One store's failure is raised only when the others have been tried."""
+    """Add a file to each store. A failure is raised only once the other stores have been tried."""
     errors, took = [], []
     for store in stores:
         try:

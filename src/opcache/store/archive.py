@@ -11,11 +11,12 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from opcache import __version__
-from opcache.model.build import MANIFEST, SIGNATURE, Build, Manifest, Needs
+from opcache.model.build import MANIFEST, SIGNATURE, Build, Manifest, Needs, can_be_unpacked
 from opcache.model.errors import BuildError, Damaged, Refused, StoreError
 from opcache.model.request import Request, digest_of
 from opcache.model.target import Target
+from opcache.model.text import some_of
+from opcache.model.version import __version__
 from opcache.store import signing
 from opcache.store.layout import Stored, is_bundle
 from opcache.store.protocol import Store
@@ -39,8 +40,11 @@ class Archive(NamedTuple):
 
 
 def pack(manifest: Manifest, files: Mapping[str, bytes], sign_key: str | None) -> Archive:
-    text = json.dumps(manifest.to_json(), indent=1).encode()
-    members = {MANIFEST: text, **({SIGNATURE: signing.sign(text, sign_key)} if sign_key else {}), **files}
+    if not can_be_unpacked(manifest.files):
+        raise BuildError(f"not published: its outputs ({some_of(list(files))}) cannot all lie in one folder")
+    text, names = json.dumps(manifest.to_json(), indent=1).encode(), manifest.members()
+    members = {MANIFEST: text, **({SIGNATURE: signing.sign(text, sign_key)} if sign_key else {})}
+    members.update({names[path]: content for path, content in files.items()})
     size = sum(map(len, members.values()))
     if size > MAX_BYTES * 0.99 or len(members) > MAX_FILES or len(text) > MAX_MANIFEST_BYTES:
         raise BuildError(f"not published: {len(members)} files of {size:,} bytes are more than an archive can hold")
@@ -53,23 +57,23 @@ def pack(manifest: Manifest, files: Mapping[str, bytes], sign_key: str | None) -
     return Archive(Build(manifest.folder, manifest.needs.target.label(), digest_of(data)), manifest, files, data)
 
 
-def pack_product(
+def pack_files(
     request: Request, files: Mapping[str, bytes], main: str, seconds: float, sign_key: str | None
 ) -> Archive:
-    """Files that Triton made. Their key names the GPU, so they need nothing of a node."""
+    """Pack files that need nothing of a node, because their key names any hardware that they depend on."""
     digests = {name: digest_of(content) for name, content in files.items()}
     manifest = Manifest(request.inputs, request.key, Needs(Target(), False, {}, ()), digests, main, origin(seconds))
     return pack(manifest, files, sign_key)
 
 
 def origin(seconds: float) -> dict[str, Any]:
-    """What every build's provenance holds."""
+    """Return what every build's provenance holds."""
     now = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
     return {"opcache": __version__, "built": now, "seconds": round(seconds, 1)}
 
 
 def fetch(store: Store, stored: Stored, trusted: Sequence[str] | None) -> Archive:
-    """Raises Refused or StoreError."""
+    """Read a whole build and check it. Raise Refused or StoreError."""
     _require_size(stored.size)
     data = store.read(stored.build.path, MAX_BYTES + 1)
     if len(data) != stored.size and digest_of(data) != stored.build.digest:
@@ -79,7 +83,7 @@ def fetch(store: Store, stored: Stored, trusted: Sequence[str] | None) -> Archiv
 
 
 def peek(store: Store, build: Build) -> Manifest:
-    """The manifest alone, from the archive's first bytes: enough to list or explain a build, but not to load it."""
+    """Read only the manifest, from the archive's start. That is enough to list or explain a build, not to load it."""
     head = store.read(build.path, _HEAD_BYTES)
     try:
         mark, method, crc, packed, size, name_length, extra_length = _FIRST_HEADER.unpack_from(head)
@@ -101,7 +105,7 @@ def peek(store: Store, build: Build) -> Manifest:
 
 
 def unpack(data: bytes, build: Build, trusted: Sequence[str] | None) -> Archive:
-    """Any bytes give a build that belongs under this name and is signed by a trusted key, if any is, or Refused."""
+    """Return the build in these bytes. Raise Refused unless it belongs under this name and a trusted key signed it."""
     _require_size(len(data))
     if digest_of(data) != build.digest:
         raise Damaged("it was damaged or altered: its content does not match the digest in its name")
@@ -112,10 +116,11 @@ def unpack(data: bytes, build: Build, trusted: Sequence[str] | None) -> Archive:
             _require_manifest_size(infos[MANIFEST].file_size)
             text = read_member(archive, infos[MANIFEST])
             manifest = Manifest.parse(text, build)
-            if len(manifest.files) > MAX_FILES or sum(infos[name].file_size for name in manifest.files) > MAX_BYTES:
+            members = manifest.members()
+            if len(members) > MAX_FILES or sum(infos[name].file_size for name in members.values()) > MAX_BYTES:
                 raise Damaged(f"it unpacks to more than 2 GiB or {MAX_FILES} files")
             signature = infos.get(SIGNATURE) and read_member(archive, infos[SIGNATURE], signing.SIGNATURE_BYTES + 1)
-            files = {name: read_member(archive, infos[name]) for name in manifest.files}
+            files = {path: read_member(archive, infos[name]) for path, name in members.items()}
     except Refused:
         raise
     except ZIP_ERRORS as error:
@@ -149,7 +154,7 @@ def _require_manifest_size(size: int) -> None:
 
 
 def _require_few_files(data: bytes) -> None:
-    """Asked before zipfile reads the whole directory."""
+    """Raise Damaged if the archive lists too many files. This comes before zipfile reads that whole list."""
     mark, entries, directory, comment = _END_RECORD.unpack(data[-_END_RECORD.size :])
     if mark != b"PK\5\6" or comment:
         raise ValueError("its end is missing")

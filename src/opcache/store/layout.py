@@ -17,10 +17,10 @@ from typing import NamedTuple
 
 from opcache.model.build import FORMAT, ROOT, Build, folder_of
 from opcache.model.errors import StoreError
-from opcache.model.request import BUNDLE, Digest
+from opcache.model.request import Digest
 from opcache.store.protocol import File, Store, files_in
 
-BUNDLE_NAME = "triton"
+BUNDLE, BUNDLE_NAME = "bundle", "triton"  # the kind and the name of a build whose files are other builds
 _REFRESH_SECONDS = 86_400  # a younger build is not worth a write from each node
 _DIGEST, _TARGET = "[0-9a-f]{64}", r"\w[\w.+-]*"
 _FOLDER = rf"{ROOT}/[\w%-]+/[\w%-]+/{_DIGEST}"

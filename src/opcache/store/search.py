@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
+from opcache.adapters import kind_named
 from opcache.host.parallel import in_parallel
 from opcache.model.build import Build, folder_of
 from opcache.model.errors import Gone, Refused, StoreError
@@ -15,6 +16,7 @@ from opcache.model.request import Request
 from opcache.model.target import Target
 from opcache.model.verdict import DAMAGED, NEWER, UNTRUSTED, Verdict, best_first, judge, judge_name
 from opcache.store.archive import Archive, fetch, peek
+from opcache.store.bundles.cache import BundleCache
 from opcache.store.layout import Stored, builds_among, builds_in, pointer_at, refresh_age, remarks_on
 from opcache.store.protocol import Store, files_in
 
@@ -29,15 +31,6 @@ class Found(NamedTuple):
 
     def refresh_age(self) -> None:
         refresh_age(self.store, self.stored)
-
-
-class BundleCache(Protocol):
-    """The builds that a node has taken out of bundles."""
-
-    store: Store
-
-    def fill(self, source: Store, bundles: Sequence[Build]) -> bool:
-        """Add the builds of one of these, the first if it can. Whether there may be more in it than before."""
 
 
 class Search:
@@ -66,7 +59,7 @@ class Search:
         self._folder = folder_of(request.kind, request.name, request.key)
 
     def accepted(self, only: Callable[[Target], bool] = lambda _: True) -> Iterator[Found]:
-        """The builds that fit the node and are whole, best first within each store. Each costs one read."""
+        """Yield the builds that fit the node and are whole, best first within each store. Each costs one read."""
         yield from self._from_bundles(only)
         for store in self._stores:
             with suppress(Gone):  # `warm` may have replaced a build since it was listed, so list once more
@@ -81,7 +74,7 @@ class Search:
             self._warn(f"skipped {store.location}/{verdict.build.path}: {verdict.reason}")
 
     def explanation(self) -> list[Verdict]:
-        """The verdicts on this key's builds, then on the nearest builds of other keys under the same name."""
+        """Return the verdicts on this key's builds, then on the nearest builds of other keys under the same name."""
         others: list[Verdict] = []
         for store in self._stores:
             try:
@@ -109,7 +102,7 @@ class Search:
             largest_first = sorted(filter(None, (pointer_at(file.path) for file in files)), reverse=True)
             if self._bundle_cache.fill(store, [bundle for _, bundle in largest_first]):
                 yield from self._from_bundles(only)
-        for verdict in best_first(judge_name(build, self._node) for build in builds):
+        for verdict in best_first(judge_name(build, self._node, bool(self.request.gpu_list)) for build in builds):
             if not verdict.accepted:
                 self.reject(verdict)
             elif only(Target.of_label(verdict.build.target)):
@@ -130,9 +123,11 @@ class Search:
                         self.reject(verdict)
 
     def _neighbours(self, store: Store) -> list[Verdict]:
+        wording = kind_named(self.request.kind).wording
+
         def verdict(build: Build) -> Verdict | None:
             with suppress(Refused, StoreError):
-                return judge(build, peek(store, build), self.request, self._node)
+                return judge(build, peek(store, build), self.request, self._node, wording=wording)
             return None
 
         listed = islice(builds_in(store, folder_of(self.request.kind, self.request.name)), _NEIGHBOURS_LISTED)

@@ -8,7 +8,6 @@ import sysconfig
 from pathlib import Path
 
 from opcache.environment.torch import Torch
-from opcache.native.folders import is_toolkit
 from opcache.toolchain.parts import Demands
 
 _SMALL_HEADERS = ("c10/util/C++17.h", "c10/util/ArrayRef.h")
@@ -26,8 +25,3 @@ def demands_of(torch: Torch) -> Demands:
         torch.cuda,
         torch.hip,
     )
-
-
-def versioned_with_torch(folder: str) -> bool:
-    """Return False for a wheel of NVIDIA's that is no part of the toolkit, such as NCCL's. Its files need a key."""
-    return is_toolkit(folder) or "-packages/nvidia/" not in folder

@@ -13,12 +13,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from opcache import __version__
 from opcache.host import process
 from opcache.host.folder import replace_file, scratch_folder
 from opcache.host.memo import identity
 from opcache.model.request import digest_of
 from opcache.model.target import split_gpus
+from opcache.model.version import __version__
 from opcache.toolchain.parts import Compiler, Demands, Toolkit
 from opcache.toolchain.rejection import Rejected
 

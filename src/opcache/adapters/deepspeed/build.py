@@ -1,4 +1,4 @@
-"""Run an op's own `jit_load` as it would run on the target, and take over where it calls torch."""
+"""The producer of ops: it runs an op's own `jit_load` as if on the target, and takes over where that calls torch."""
 
 from __future__ import annotations
 
@@ -14,8 +14,10 @@ from types import ModuleType
 from typing import Any
 
 from opcache.adapters.deepspeed.builders import import_builders
+from opcache.adapters.deepspeed.catalogue import ops_of
 from opcache.adapters.deepspeed.probes import answer_cuda_version
-from opcache.adapters.protocol import Commands, Unbuildable
+from opcache.adapters.deepspeed.request import TREES, deepspeed_folder
+from opcache.adapters.protocol import Choice, Tools, Unbuildable
 from opcache.adapters.torch import build as torch_build
 from opcache.adapters.torch.gpus import show_gpus
 from opcache.host import cpu, features
@@ -23,7 +25,9 @@ from opcache.host.memo import FileMemo, read_bytes
 from opcache.model.errors import BuildError
 from opcache.model.request import Request
 from opcache.model.target import Target, wavefront_size
+from opcache.native.commands import Commands
 from opcache.native.includes import Closure, SearchPath
+from opcache.toolchain.choose import Chooser
 
 _ARCHITECTURES = {"x86_64": "X86_64", "aarch64": "ARM_8", "ppc64le": "PPC_64", "riscv64": "RISCV_64"}  # py-cpuinfo's
 _GPU_MACROS = rb"BF16_AVAILABLE|GPU_ARCH|ROCM_WAVEFRONT_SIZE"  # which DeepSpeed sets from the GPU, for host code too
@@ -32,6 +36,21 @@ _builders: dict[str, Any] = {}
 
 class _Asked(BaseException):
     """Carries the arguments of `cpp_extension.load` out of `jit_load`, with the environment of that moment."""
+
+
+def tools(request: Request) -> Tools:
+    op = ops_of(request.spec["accelerator"])[request.name]
+    return Tools("c++", op.has_device_code, libaio=request.name in ("async_io", "gds"))
+
+
+def choose(request: Request, target: Target, chooser: Chooser, node_folder: str) -> Choice:
+    return Choice(chooser.toolchain(request.uses_gpu, target.gpu), target.gpu)
+
+
+def owns(request: Request, path: str) -> bool:
+    """Return True for DeepSpeed's own files. CUTLASS, oneCCL and libaio count as toolchain: a node may lack them."""
+    root = deepspeed_folder()
+    return path.startswith(tuple(os.path.realpath(f"{root}/{tree}") + "/" for tree in (".", *TREES)))
 
 
 def prepare(spec: Mapping[str, Any]) -> None:
@@ -90,7 +109,7 @@ def _show_gpus(base: ModuleType, gpus: list[str]) -> None:
 
 
 def _follow_link_tests(base: ModuleType) -> dict[str, list[str]]:
-    """Flags, filled in if the builder tests for a library, that let the build find it wherever that test could.
+    """Return flags that let the build find a library wherever the builder's test could. That test fills them in.
 
     DeepSpeed gives CFLAGS and LDFLAGS to the test alone, so a libaio outside /usr passes it and then fails to build.
     """
@@ -138,7 +157,7 @@ def _load_arguments(builder: Any) -> dict[str, Any]:
 
 
 def _mended(flag: str, target: Target) -> str:
-    """Through 0.16.3, DeepSpeed makes `compute_1.` of 10.0 and 12.0."""
+    """Return the flag with its GPU put right. Through 0.16.3, DeepSpeed makes `compute_1.` of 10.0 and 12.0."""
     return re.sub(r"(compute|sm)_1\.", lambda match: f"{match[1]}_{str(target.gpu).replace('.', '')}", flag)
 
 

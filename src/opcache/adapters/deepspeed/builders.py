@@ -14,7 +14,7 @@ from opcache.adapters.deepspeed.request import deepspeed_folder
 
 
 def import_builders(accelerator: str) -> dict[str, Any]:
-    """An instance of each op's builder, by the op's name."""
+    """Return an instance of each op's builder, by the op's name."""
     root = deepspeed_folder()
     os.environ["DS_ACCELERATOR"] = accelerator
     package, ops = ModuleType("deepspeed"), ModuleType("deepspeed.ops")

@@ -116,14 +116,14 @@ def _document(given: str, beside: str | None = None) -> tuple[str, Any]:
 
 
 def _is_file(path: str) -> bool:
-    """A pipe counts too. Inline text is not waited for, since the wait would show it."""
+    """Return True for a file or a pipe. Inline text is not waited for, since the wait's message would show it."""
     if not _STARTS_WITH_A_BRACE.match(path):
         require_answer(path)
     return os.path.exists(path) and not os.path.isdir(path)
 
 
 def _paths(given: str, beside: str | None) -> Iterator[str]:
-    """A trainer looks in its working folder. If that is not this one, it is likely to be one above its own config."""
+    """Yield the paths that a name may mean. A trainer's working folder is this one, or likely one above its config."""
     yield os.path.expanduser(given)
     if beside and os.path.isfile(beside):
         yield from (str(folder / given) for folder in Path(beside).absolute().parents)
@@ -147,7 +147,7 @@ def _parsed(text: str, path: str) -> Any:
 
 
 def _from_base64(given: str) -> str | None:
-    """In either alphabet, padded or not, and perhaps wrapped as `base64` does."""
+    """Return the config that this is the base64 of: in either alphabet, padded or not, and perhaps wrapped."""
     with suppress(ValueError, UsageError):
         letters = "".join(given.split()).rstrip("=")
         text = decoded(base64.b64decode(letters + "=" * (-len(letters) % 4), b"-_", validate=True), "")
@@ -157,7 +157,7 @@ def _from_base64(given: str) -> str | None:
 
 
 def swift_presets() -> dict[str, str]:
-    """The installed files, since they have changed between releases."""
+    """Return ms-swift's presets by name. They are read from its installed files, since they vary by release."""
     folders = [Path(root, folder) for root in folders_of("swift") for folder in ("llm/ds_config", "config")]
     found = {path.stem: str(path) for folder in folders for path in folder.glob("zero*.json")}
     return {**{name.replace("_", "-"): path for name, path in found.items()}, **found}

@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from types import FunctionType, ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -18,30 +18,30 @@ from opcache.host.extension import import_extension
 from opcache.model.request import Request
 
 if TYPE_CHECKING:
-    from opcache.adapters.protocol import Resolver
+    from opcache.adapters.protocol import Cache
 
 _BESIDE = ("load", "is_compatible")  # they have no say in what is compiled
 _ENTRIES = ("load", "_jit_compile")  # of cpp_extension; a job's wrapper around one may add flags
 
 
-def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -> None:
+def patch(module: ModuleType, execute: Callable[[], None], cache: Cache) -> None:
     if module.__name__.endswith(".matmul_ext"):
         probes.import_without_df(module, execute)
         return
     execute()
     if module.__name__.endswith(".multinode_runner"):
-        _forward_settings(module, resolver)
+        _forward_settings(module, cache)
     elif hasattr(getattr(module, "OpBuilder", None), "jit_load"):
-        _patch_builders(module, resolver)
+        _patch_builders(module, cache)
     elif module.__name__.startswith("deepspeed."):
-        resolver.warn("this DeepSpeed's op builders are not recognised, so they look for a toolchain as they always do")
+        cache.warn("this DeepSpeed's op builders are not recognised, so they look for a toolchain as they always do")
 
 
-def _forward_settings(runners: ModuleType, resolver: Resolver) -> None:
-    """The multi-node launcher passes on few variables. Its own list is out of reach when it runs as `__main__`."""
+def _forward_settings(runners: ModuleType, cache: Cache) -> None:
+    """Have the multi-node launcher pass on `OPCACHE*`. Its own list is out of reach when it runs as `__main__`."""
     base: Any = getattr(runners, "MultiNodeRunner", None)
     if not hasattr(base, "add_export"):
-        resolver.warn("this DeepSpeed's launcher is not recognised, so put the OPCACHE variables in .deepspeed_env")
+        cache.warn("this DeepSpeed's launcher is not recognised, so put the OPCACHE variables in .deepspeed_env")
         return
     original = base.__init__
 
@@ -55,7 +55,7 @@ def _forward_settings(runners: ModuleType, resolver: Resolver) -> None:
     base.__init__ = initialise
 
 
-def _patch_builders(base: ModuleType, resolver: Resolver) -> None:
+def _patch_builders(base: ModuleType, cache: Cache) -> None:
     original = base.OpBuilder.jit_load
 
     def request_of(builder: Any) -> Request | None:
@@ -65,33 +65,33 @@ def _patch_builders(base: ModuleType, resolver: Resolver) -> None:
             return None
         if _torch_is_patched(builder):
             return None
-        return request_for(spec_of(builder.name, accelerator._name), resolver.node_folder)
+        return request_for(spec_of(builder.name, accelerator._name), cache.node_folder)
 
     @wraps(original)
     def jit_load(builder: Any, *args: Any, **kwargs: Any) -> Any:
         request = request_of(builder)
         if request is None:
             return _through_torch(lambda: original(builder, *args, **kwargs))
-        module = import_extension(builder.name, resolver.resolve(request))
+        module = import_extension(builder.name, cache.require(request).path)
         getattr(base.OpBuilder, "_loaded_ops", {})[builder.name] = module
         return module
 
     def cached(builder: Any) -> bool:
         request = request_of(builder)
-        return request is not None and resolver.holds(request)
+        return request is not None and cache.has(request)
 
     base.OpBuilder.jit_load = jit_load
     probes.answer_cuda_version(base)
     probes.answer_cpu_info(base)
     probes.answer_compatibility(base, cached)
-    if not resolver.may_compile:
+    if not cache.may_compile:
         probes.answer_link_test(base)
 
 
 def _is_stock(builder: Any, accelerator: Any) -> bool:
-    """Whether the op's name and DeepSpeed's own files say all that this builder will do.
+    """Return True if the op's name and DeepSpeed's own files say all that this builder will do.
 
-    Not so of a subclass, of one patched live, or of another accelerator's builder of the same name.
+    They do not for a subclass, for a builder patched in the job, or for another accelerator's of the same name.
     """
     kind = type(builder)
     if builder.name != getattr(builder, "NAME", None) or any(map(callable, vars(builder).values())):
@@ -122,7 +122,7 @@ def _torch_is_patched(builder: Any) -> bool:
 
 
 def _file_of(code: Any) -> str:
-    """Where a class or a function was written. Any other callable, such as a mock, was written nowhere."""
+    """Return the file that defines a class or a function, or "" for any other callable, such as a mock."""
     if isinstance(code, type):
         return _real(getattr(sys.modules.get(code.__module__), "__file__", None))
     if hasattr(code, "cache_info"):
@@ -130,7 +130,7 @@ def _file_of(code: Any) -> str:
     return _real(code.__globals__.get("__file__")) if isinstance(code, FunctionType) else ""
 
 
-@cache
+@lru_cache(None)
 def _real(path: str | None) -> str:
     return os.path.realpath(path) if path else ""
 

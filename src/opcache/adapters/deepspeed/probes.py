@@ -23,7 +23,7 @@ _LIBRARY_FOLDERS = (
 
 
 def answer_cuda_version(base: ModuleType) -> None:
-    """It runs `nvcc -V`, and without one, 0.14.1 to 0.19.4 cannot even be imported on a GPU node."""
+    """Give torch's CUDA version in place of `nvcc -V`. With no nvcc, 0.14.1 to 0.19.4 fail to import on a GPU node."""
     original = getattr(base, "installed_cuda_version", None)
     version = getattr(getattr(sys.modules.get("torch"), "version", None), "cuda", None)
     if original and version:
@@ -36,13 +36,13 @@ def answer_cuda_version(base: ModuleType) -> None:
 
 
 def answer_cpu_info(base: ModuleType) -> None:
-    """py-cpuinfo takes a second, in another Python, to report the same features."""
+    """Give the CPU's features in place of py-cpuinfo, which takes a second and another Python to find them."""
     if hasattr(base, "_cpu_info") and cpu.machine() == "x86_64":
         vars(base)["_cpu_info"] = lambda: ("X86_64", cpu.features()) if cpu.features() else (None, frozenset())
 
 
 def answer_link_test(base: ModuleType) -> None:
-    """`has_function` compiles a program to learn whether it can link a library. Looking for the files tells as much."""
+    """Have `has_function` look for a library's files, where it would compile a program that links the library."""
 
     def has_function(_: Any, funcname: str, libraries: Sequence[str], library_dirs: Any = None, **__: Any) -> bool:
         named = [flag[2:] for flag in os.environ.get("LDFLAGS", "").split() if flag.startswith("-L")]
@@ -56,7 +56,7 @@ def answer_link_test(base: ModuleType) -> None:
 
 
 def answer_compatibility(base: ModuleType, cached: Callable[[Any], bool]) -> None:
-    """An op that is in a store is compatible, whatever this node could build. Users' code asks before it loads."""
+    """Report a stored op as compatible, whatever this node could build. Users' code asks that before it loads."""
 
     def wrap(builder_class: type) -> None:
         original = vars(builder_class).get("is_compatible")
@@ -82,7 +82,7 @@ def answer_compatibility(base: ModuleType, cached: Callable[[Any], bool]) -> Non
 
 
 def import_without_df(module: ModuleType, execute: Callable[[], None]) -> None:
-    """While it is imported, this module runs `df` to warn of a Triton cache on NFS, and fails if there is no `df`."""
+    """Import a module without its call of `df`. That only warns of a Triton cache on NFS, and fails with no `df`."""
     real: Any = subprocess.check_output
 
     def check_output(command: Any, *args: Any, **kwargs: Any) -> Any:

@@ -6,14 +6,15 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from opcache.environment.packages import assignments, folders_of
-from opcache.environment.torch import installed_torch, not_installed, variables
+from opcache.environment.packages import assignments, folders_of, not_installed
+from opcache.environment.torch import installed_torch, variables
 from opcache.host.memo import read_bytes, tree_fact
-from opcache.model.request import DEEPSPEED_OP, Digest, Inputs, Request, digest_of
+from opcache.model.request import Digest, Inputs, Request, digest_of
 
+OP = "deepspeed-op"
 ACCELERATORS = ("cpu", "cuda")  # ROCm's is called cuda too
 _NATIVE = (".h", ".hpp", ".cuh", ".inc", ".inl", ".c", ".cc", ".cpp", ".cu", ".hip")
-_TREES = {
+TREES = {
     "ops/op_builder": (".py",),
     "ops/csrc": _NATIVE,
     "inference/v2/kernels": _NATIVE,
@@ -29,7 +30,7 @@ def spec_of(name: str, accelerator: str) -> dict[str, Any]:
 
 def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
     torch, root = installed_torch(node_folder), deepspeed_folder()
-    trees = [tree for tree in _TREES if os.path.isdir(f"{root}/{tree}")]
+    trees = [tree for tree in TREES if os.path.isdir(f"{root}/{tree}")]
     sources = tree_fact(node_folder, f"deepspeed 1 {trees}", root, lambda path_of: _sources(trees, path_of))
     on_gpu = spec["accelerator"] == "cuda"
     found = {**torch.device_variables(), **variables(["DS_DEBUG_CUDA_BUILD"])} if on_gpu else {}
@@ -42,7 +43,7 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
         added = beside_an_op(found, on_gpu and not torch.hip, node_folder)
         fields, spec, links = {**fields, **added.fields}, {**spec, **added.spec}, added.links
         sources, paths = {**added.sources, **sources}, {**added.paths, **paths}
-    inputs = Inputs(DEEPSPEED_OP, spec["name"], fields, sources)
+    inputs = Inputs(OP, spec["name"], fields, sources)
     return Request(inputs, inputs.key(), spec, paths, on_gpu, links=links)
 
 
@@ -50,15 +51,12 @@ def _after_a_space(variable: str) -> str:
     return " ".join(os.environ.get(variable, "").split()[1:])
 
 
-def owns(request: Request, path: str) -> bool:
-    """CUTLASS, oneCCL and libaio count as part of the toolchain: a node need not have their headers."""
-    root = deepspeed_folder()
-    return path.startswith(tuple(os.path.realpath(f"{root}/{tree}") + "/" for tree in (".", *_TREES)))
+def installed_folder() -> str | None:
+    return next((f for f in folders_of("deepspeed") if os.path.isdir(f"{f}/ops/op_builder")), None)
 
 
 def deepspeed_folder() -> str:
-    folder = next((f for f in folders_of("deepspeed") if os.path.isdir(f"{f}/ops/op_builder")), None)
-    if folder is None:
+    if (folder := installed_folder()) is None:
         raise not_installed("DeepSpeed")
     return folder
 
@@ -70,7 +68,7 @@ def deepspeed_version(root: str) -> str:
 
 def _sources(trees: list[str], path_of: Callable[[str], str]) -> dict[str, Digest]:
     sources = {}
-    pending = [(tree, _TREES[tree]) for tree in trees]
+    pending = [(tree, TREES[tree]) for tree in trees]
     while pending:
         folder, endings = pending.pop()
         for entry in sorted(os.scandir(path_of(folder)), key=lambda entry: entry.name):

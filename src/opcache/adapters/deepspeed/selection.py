@@ -2,74 +2,88 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from opcache.adapters.deepspeed.catalogue import ops_of
-from opcache.adapters.deepspeed.request import request_for, spec_of
+from opcache.adapters.deepspeed.configs import read_config
+from opcache.adapters.deepspeed.request import OP, deepspeed_folder, request_for, spec_of
+from opcache.adapters.protocol import ALL, GpuNeed, Name, Scope, Strictness
+from opcache.environment.torch import installed_torch
 from opcache.model.errors import UsageError
-from opcache.model.goal import BuildGoal
+from opcache.model.goal import BuildGoal, Entry
 from opcache.model.target import Target
 from opcache.model.text import suggestion
-from opcache.recipes.library import shipped
 
-# Where an op must exist: on one of the targets' accelerators, on any accelerator, or nowhere.
-NAMED, OF_A_JOB, PERHAPS = range(3)
+names: Sequence[str] = []  # only DeepSpeed itself can list them
+_CPU_COLLECTIVES = Name("deepspeed_shm_comm", "every job on the CPU accelerator loads it", Strictness.PERHAPS, True)
 # Only a job on GPUs loads these, so the CPU accelerator's lack of them is not worth a warning.
 _UNUSED_ON_THE_CPU = ("custom_collective",)
 
 
-class Asked(NamedTuple):
-    op: str
-    why: str
-    strictness: int
-    certain: bool = False  # that the job uses DeepSpeed, even if this release lacks the op
+def names_in(config: str, say: Callable[[str], None]) -> list[Name]:
+    label, ops = read_config(config)
+    if not ops:
+        say(f"{label} " + ("does not use DeepSpeed" if ops is None else "asks for no op of its own"))
+    named = [Name(op, f"{label}: {why}", Strictness.PERHAPS, certain=True) for op, why in ops or ()]
+    return [] if ops is None else [*named, _CPU_COLLECTIVES]
 
 
-def goals_of(
-    asked: Sequence[Asked],
-    every: bool,
-    cpus: Sequence[str],
-    gpus: Sequence[str | None],
-    node_folder: str | None,
-    say: Callable[[str], None],
-) -> list[BuildGoal]:
-    by_accelerator: dict[str, Sequence[str | None]] = {
-        "cpu": [gpu for gpu in gpus if gpu is None],
-        "cuda": [gpu for gpu in gpus if gpu],
-    }
+def gpu_need(node_folder: str | None) -> GpuNeed:
+    installed_torch(node_folder)
+    deepspeed_folder()
+    return GpuNeed.OF_TORCH
+
+
+def goals(names: Sequence[Name], scope: Scope) -> list[BuildGoal]:
+    by_accelerator: dict[str, Sequence[str | None]] = {"cpu": [None] * (None in scope.gpus), "cuda": scope.real_gpus}
     accelerators = [accelerator for accelerator, some in by_accelerator.items() if some]
-    for name, why, strictness, certain in asked:
-        expected = certain or strictness == OF_A_JOB
-        if strictness == NAMED:
-            _require_known(name, accelerators)
-        elif strictness == OF_A_JOB and not _exists(name, accelerators):
-            try:
-                _require_known(name, accelerators)
-            except UsageError as error:
-                raise UsageError(f"{why}: {error}") from None
-        elif expected and accelerators == ["cpu"] and name not in (*ops_of("cpu"), *_UNUSED_ON_THE_CPU):
-            say(f"warning: {name} is left out, since DeepSpeed's CPU accelerator has none ({why})")
+    named = [name for name in names if name.text != ALL]
+    for name in named:
+        _check(name, accelerators, scope)
 
-    goals: dict[tuple[str, str], BuildGoal] = {}
+    found: dict[tuple[str, str], BuildGoal] = {}
     for accelerator in accelerators:
         ops = ops_of(accelerator)
-        hardware = [Target(cpu, gpu) for gpu in by_accelerator[accelerator] for cpu in cpus]
-        names = [(one.op, one.why, False) for one in asked] + [(name, "all", True) for name in ops if every]
-        for name, why, optional in names:
-            needed = [(other, f"{name} loads it") for other in ops[name].loads_first] if name in ops else []
-            for op, reason in (*needed, (name, why)):
-                if op in ops and (accelerator, op) not in goals:
-                    request = request_for(spec_of(op, accelerator), node_folder)
-                    goals[accelerator, op] = BuildGoal(request, hardware, reason, optional, ops[op].prebuilt)
-    return list(goals.values())
+        targets = [Target(cpu, gpu) for gpu in by_accelerator[accelerator] for cpu in scope.cpus]
+        every = [(op, ALL, True) for op in ops if len(named) < len(names)]
+        for text, why, optional in [*((name.text, name.why, False) for name in named), *every]:
+            needed = [(other, f"{text} loads it") for other in ops[text].loads_first] if text in ops else []
+            for op, reason in (*needed, (text, why)):
+                if op in ops and (accelerator, op) not in found:
+                    request = request_for(spec_of(op, accelerator), scope.node_folder)
+                    found[accelerator, op] = BuildGoal(request, targets, reason, optional, ops[op].prebuilt)
+    return list(found.values())
+
+
+def follow_ups(
+    requests: Sequence[Mapping[str, Any]], entries: Sequence[Entry], scope: Scope
+) -> list[tuple[Sequence[str], Sequence[Entry]]]:
+    if scope.real_gpus and any(one["kind"] == OP and not one["targets"][0]["gpu"] for one in requests):
+        advice = "so --gpu did not apply to its ops; name them instead"
+        scope.say(f"warning: the job ran on DeepSpeed's CPU accelerator, {advice}")
+    return []
+
+
+def _check(name: Name, accelerators: list[str], scope: Scope) -> None:
+    """Raise UsageError if the op does not exist where it must, and warn if the targets leave it out."""
+    op, why, strictness, _ = name
+    if strictness == Strictness.NAMED:
+        _require_known(op, accelerators, scope)
+    elif strictness == Strictness.OF_A_JOB and not _exists(op, accelerators):
+        try:
+            _require_known(op, accelerators, scope)
+        except UsageError as error:
+            raise UsageError(f"{why}: {error}") from None
+    elif name.needs_library and accelerators == ["cpu"] and op not in (*ops_of("cpu"), *_UNUSED_ON_THE_CPU):
+        scope.say(f"warning: {op} is left out, since DeepSpeed's CPU accelerator has none ({why})")
 
 
 def _exists(name: str, likeliest: Sequence[str]) -> bool:
     return any(name in ops_of(accelerator) for accelerator in (*likeliest, "cpu", "cuda"))
 
 
-def _require_known(name: str, accelerators: list[str]) -> None:
+def _require_known(name: str, accelerators: list[str], scope: Scope) -> None:
     known = sorted({op for accelerator in accelerators for op in ops_of(accelerator)})
     if name in known:
         return
@@ -80,6 +94,6 @@ def _require_known(name: str, accelerators: list[str]) -> None:
     for endings, noun in (((".json", ".hjson", ".yaml", ".yml"), "config"), ((".toml",), "recipe")):
         if name.endswith(endings):
             raise UsageError(f"{name} is no op's name. For a {noun}, write `--{noun} {name}`.")
-    if name.replace("_", "-") in shipped():
+    if name.replace("_", "-") in scope.shipped:
         raise UsageError(f"{name} is no op's name. For the recipe, write `--recipe {name}`.")
-    raise UsageError(f"this DeepSpeed has no op named {name!r}.{suggestion(name, [*known, 'triton'])}")
+    raise UsageError(f"this DeepSpeed has no op named {name!r}.{suggestion(name, [*known, *scope.names])}")

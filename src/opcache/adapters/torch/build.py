@@ -1,29 +1,57 @@
-"""Have torch write its ninja file for a target, and read the commands out of it."""
+"""The producer of extensions: it has torch write its ninja file for a target, and reads the commands out of that."""
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shlex
 import shutil
-import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-from opcache.adapters.protocol import Commands, Compile
+from opcache.adapters.protocol import Choice, Tools
 from opcache.adapters.torch import gpus, overrides, patches
-from opcache.adapters.torch.request import FLAG_LISTS
+from opcache.adapters.torch.request import FLAG_LISTS, has_device_code
+from opcache.environment.torch import installed_torch
 from opcache.model.errors import BuildError
 from opcache.model.request import Request
 from opcache.model.target import Target
-from opcache.native.folders import is_toolkit
+from opcache.native.commands import Commands, Compile, in_ninja_file
+from opcache.native.folders import holds_toolkit, is_toolkit, may_hold_users
+from opcache.toolchain.choose import Chooser
 
 
 class _Written(BaseException):
     """Ends upstream's flow where it would run ninja. Nothing of upstream's catches it."""
+
+
+def tools(request: Request) -> Tools:
+    return Tools("c++", device_code=has_device_code(request.spec["sources"]))
+
+
+def choose(request: Request, target: Target, chooser: Chooser, node_folder: str) -> Choice:
+    def is_toolchains(folder: str) -> bool:
+        """Return False for a wheel of NVIDIA's that is no part of the toolkit, such as NCCL's. Its files need a key."""
+        return is_toolkit(folder) or "-packages/nvidia/" not in folder
+
+    torch = installed_torch(node_folder)
+    compiled_for = gpus.compiled_for(request, target, torch)
+    toolchain, lacks_cuda = chooser.toolchain(request.uses_gpu, compiled_for), torch.cuda and not request.uses_gpu
+    return Choice(
+        toolchain, compiled_for, partial(chooser.with_cuda_files, toolchain, is_toolchains) if lacks_cuda else None
+    )
+
+
+def owns(request: Request, path: str) -> bool:
+    folder = os.path.dirname(path)
+    while folder != "/":
+        if not may_hold_users(folder) or holds_toolkit(folder):
+            return False
+        folder = os.path.dirname(folder)
+    return True
 
 
 def prepare(spec: Mapping[str, Any]) -> None:
@@ -46,7 +74,7 @@ def commands(request: Request, target: Target, folder: str) -> Commands:
 
 
 def written_by_torch(arguments: Mapping[str, Any], request: Request, folder: str) -> Commands:
-    """The commands for `cpp_extension.load(**arguments)`."""
+    """Return the commands for `cpp_extension.load(**arguments)`."""
     import torch
     from torch.utils import cpp_extension
 
@@ -62,20 +90,16 @@ def written_by_torch(arguments: Mapping[str, Any], request: Request, folder: str
         arguments = _on_a_copy(arguments, request, f"{folder}/sources")
     with suppress(_Written):
         cpp_extension.load(**{**arguments, "build_directory": folder, "verbose": False})
-    listing = subprocess.run(["ninja", "-t", "compdb"], cwd=folder, capture_output=True, text=True, check=False)
-    if listing.returncode:
-        raise BuildError(listing.stderr.strip())
-    *compiles, link = (edge for edge in json.loads(listing.stdout) if edge["command"])
-    if not all(edge["output"].endswith(".o") for edge in compiles) or not link["output"].startswith(request.name):
+    *compiles, (link, library) = in_ninja_file(folder)
+    if not all(output.endswith(".o") for _, output in compiles) or not library.startswith(request.name):
         raise BuildError(f"torch {torch.__version__} wrote a ninja file that this opcache does not recognise")
     for_host, for_device = overridden.get(overrides.HOST_VARIABLE, []), _for_nvcc(overridden)
     steps = []
-    for edge in compiles:
-        device = edge["output"].endswith(".cuda.o")
-        steps.append(Compile(_with_flags(edge["command"], for_device if device else for_host), edge["output"], device))
+    for command, output in compiles:
+        device = output.endswith(".cuda.o")
+        steps.append(Compile(_with_flags(command, for_device if device else for_host), output, device))
     per_gpu = any(step.device for step in steps)
-    linking = _with_flags(link["command"], for_host)
-    return Commands(steps, linking, link["output"], dict(request.spec["variables"]), per_gpu, False)
+    return Commands(steps, _with_flags(link, for_host), [library], dict(request.spec["variables"]), per_gpu, False)
 
 
 def _repeat_patches(cpp_extension: ModuleType, overridden: overrides.Overrides) -> None:
@@ -91,7 +115,7 @@ def _repeat_patches(cpp_extension: ModuleType, overridden: overrides.Overrides) 
 
 
 def _for_nvcc(overridden: overrides.Overrides) -> list[str]:
-    """nvcc refuses the flags in CC that only a host compiler knows, so those are passed on."""
+    """Return nvcc's extra flags. Those in CC that only a host compiler knows are passed on, or nvcc would refuse."""
     passed_on = (re.sub(r"^(?=-(pthread|[fmWB]))", "-Xcompiler=", word) for word in overridden.get("CC", ()))
     return [*overridden.get("PYTORCH_NVCC", ()), *passed_on]
 
@@ -104,7 +128,7 @@ def _with_flags(command: str, words: Sequence[str]) -> str:
 
 
 def _on_a_copy(arguments: Mapping[str, Any], request: Request, root: str) -> dict[str, Any]:
-    """hipify writes beside the files that it reads, which may be in site-packages or read-only."""
+    """Return the arguments for a copy of the sources. hipify writes beside them, and they may be read-only."""
     for path in request.paths.values():
         os.makedirs(os.path.dirname(root + os.path.realpath(path)), exist_ok=True)
         shutil.copyfile(path, root + os.path.realpath(path))

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
 
-from opcache.adapters.protocol import Commands
 from opcache.adapters.torch import architectures
+from opcache.environment.arch_list import VARIABLE
 from opcache.environment.torch import Torch, installed_torch
-from opcache.model.request import TORCH_EXTENSION, Request
+from opcache.model.request import Request
 from opcache.model.target import PTX, Target, capability, is_amd, join_gpus, split_gpus
+from opcache.native.commands import Commands
 
 _ANY_GPU = "8.0"  # every nvcc that torch supports knows it
 
@@ -22,7 +23,7 @@ def commands_for(request: Request, target: Target, written: Callable[[], Command
     if request.uses_gpu:
         gpus, torch = show_gpus(target), installed_torch(None)
         if not torch.hip:
-            os.environ[architectures.VARIABLE] = ";".join(_arch_list(request, gpus, torch))
+            os.environ[VARIABLE] = ";".join(_arch_list(request, gpus, torch))
     commands = written()
     numbers = re.findall(r"code=compute_(\d+)(\d)\b", " ".join(step.command for step in commands.compiles))
     ptx = sorted({".".join(number) for number in numbers})
@@ -33,7 +34,7 @@ def commands_for(request: Request, target: Target, written: Callable[[], Command
 
 def compiled_for(request: Request, target: Target, torch: Torch) -> str | None:
     """Return the GPUs that nvcc must know, to build the request for the target."""
-    if request.kind != TORCH_EXTENSION or not request.uses_gpu or not target.gpu or torch.hip:
+    if not request.uses_gpu or not target.gpu or torch.hip:
         return target.gpu
     patched = request.spec.get("overrides", {}).get("_get_cuda_arch_flags", ())
     flags = " ".join([*request.spec["extra_cuda_cflags"], *patched])

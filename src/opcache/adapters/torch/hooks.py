@@ -15,7 +15,7 @@ from opcache.host.folder import make_private
 from opcache.host.memory import memory_file
 
 if TYPE_CHECKING:
-    from opcache.adapters.protocol import Resolver
+    from opcache.adapters.protocol import Cache
 
 _NEEDED = {"name", "sources", "extra_cflags", "extra_cuda_cflags", "extra_ldflags", "extra_include_paths"}
 _NEEDED |= {"build_directory", "with_cuda", "is_python_module", "is_standalone"}
@@ -23,7 +23,7 @@ _NEEDED |= {"build_directory", "with_cuda", "is_python_module", "is_standalone"}
 _PRECOMPILED_HEADERS = ("_check_and_build_extension_h_precompiler_headers", "remove_extension_h_precompiler_headers")
 
 
-def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -> None:
+def patch(module: ModuleType, execute: Callable[[], None], cache: Cache) -> None:
     import inspect
 
     from opcache.adapters.torch import patches
@@ -33,7 +33,7 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
     original: Any = getattr(module, "_jit_compile", None)
     signature = inspect.signature(original) if callable(original) else None
     if signature is None or not signature.parameters.keys() >= _NEEDED:
-        resolver.warn("this torch's cpp_extension is not recognised, so it compiles extensions as it always does")
+        cache.warn("this torch's cpp_extension is not recognised, so it compiles extensions as it always does")
         return
 
     handed_out: set[str] = set()
@@ -54,7 +54,7 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
         with ExitStack() as held:
             if inline and unwritten:
                 bound.arguments["sources"] = [in_memory(path, held) for path in bound.arguments["sources"]]
-            return load(bound.arguments, inline, own_folder, lambda: original(*args, **kwargs), resolver)
+            return load(bound.arguments, inline, own_folder, lambda: original(*args, **kwargs), cache)
 
     def write_source(filename: str, new_content: str) -> None:
         try:
@@ -74,7 +74,7 @@ def patch(module: ModuleType, execute: Callable[[], None], resolver: Resolver) -
     def build_directory(name: str, verbose: bool) -> str:
         # load_inline writes its source here before it is hashed, so nobody else may write here.
         try:
-            folder = os.path.join(resolver.scratch(), str(threading.get_ident()), name)
+            folder = os.path.join(cache.scratch(), str(threading.get_ident()), name)
             make_private(folder)
         except OSError:
             folder = f"/nowhere-to-write/{name}"

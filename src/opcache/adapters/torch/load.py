@@ -10,33 +10,33 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from opcache.adapters.torch.request import request_for, spec_of
+from opcache.adapters.torch.request import EXTENSION, request_for, spec_of
 from opcache.host.extension import import_extension
 from opcache.host.folder import replace_file
 from opcache.host.memo import read_bytes
 from opcache.host.memory import is_in_memory, is_lost
 from opcache.model.errors import Uncacheable
-from opcache.model.request import TORCH_EXTENSION, Request
+from opcache.model.request import Request
 
 if TYPE_CHECKING:
-    from opcache.adapters.protocol import Resolver
+    from opcache.adapters.protocol import Cache
 
 # By name and variant: the name that it was built under, and its path.
 _loaded: dict[str, dict[tuple[object, ...], tuple[str, str]]] = {}
 
 
 def load(
-    arguments: Mapping[str, Any], inline: bool, own_folder: bool, upstream: Callable[[], Any], resolver: Resolver
+    arguments: Mapping[str, Any], inline: bool, own_folder: bool, upstream: Callable[[], Any], cache: Cache
 ) -> Any:
-    """`own_folder` tells that opcache chose the build directory, not the caller."""
+    """Do what `_jit_compile` does. `own_folder` is True if opcache chose the build directory, not the caller."""
     name = arguments["name"]
     if not arguments["sources"] or (arguments["is_python_module"] and arguments["is_standalone"]):
         return upstream()  # raises torch's own error before it looks for a compiler
     try:
-        request = request_for(spec_of(arguments, inline, own_folder), resolver.node_folder)
-        name, path = _resolved(request, resolver)
+        request = request_for(spec_of(arguments, inline, own_folder), cache.node_folder)
+        name, path = _resolved(request, cache)
     except Uncacheable as error:
-        resolver.decline(TORCH_EXTENSION, name, str(error))
+        cache.decline(EXTENSION, name, str(error))
         return upstream()
 
     copy = os.path.join(arguments["build_directory"], name + ("" if arguments["is_standalone"] else ".so"))
@@ -61,7 +61,7 @@ def _load_library(path: str) -> None:
         operators.load_library(path)
 
 
-def _resolved(request: Request, resolver: Resolver) -> tuple[str, str]:
+def _resolved(request: Request, cache: Cache) -> tuple[str, str]:
     earlier, key = _loaded.setdefault(request.name, {}), request.variant
     if key in earlier and request.spec["is_standalone"] and is_lost(earlier[key][1]):  # a library stays mapped
         del earlier[key]
@@ -69,8 +69,8 @@ def _resolved(request: Request, resolver: Resolver) -> tuple[str, str]:
         # Rename it as torch does if its name may be a namespace of operators, of which a second aborts the process.
         # Also if only its libraries differ from an earlier one's, so that a recording lists both.
         if earlier and (_registers_operators(request) or any(request.key in other for other in earlier)):
-            request = request_for({**request.spec, "name": f"{request.name}_v{len(earlier)}"}, resolver.node_folder)
-        earlier[key] = request.name, resolver.resolve(request)
+            request = request_for({**request.spec, "name": f"{request.name}_v{len(earlier)}"}, cache.node_folder)
+        earlier[key] = request.name, cache.require(request).path
     return earlier[key]
 
 

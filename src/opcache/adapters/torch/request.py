@@ -11,15 +11,15 @@ from opcache.environment.torch import HIPCC_VARIABLES, NVCC_VARIABLES, installed
 from opcache.host.memo import FileMemo
 from opcache.host.memory import name_of
 from opcache.model.errors import Uncacheable
-from opcache.model.request import TORCH_EXTENSION, Inputs, Request, digest_of
+from opcache.model.request import Inputs, Request, digest_of
 from opcache.model.text import some_of
 from opcache.native.directives import assembled
 from opcache.native.flags import Flags, words_of
-from opcache.native.folders import holds_toolkit, may_hold_users
 from opcache.native.includes import Closure
 from opcache.native.linker import Libraries
 from opcache.native.search import Search
 
+EXTENSION = "torch-extension"
 FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
 _SEARCH_VARIABLES = ("CPATH", "CPLUS_INCLUDE_PATH", "LIBRARY_PATH")
 _DEVICE_SOURCES = (".cu", ".cuh", ".hip")
@@ -110,7 +110,7 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
         "variables": {**variables, **relative},
         "shaped_by": {name: os.environ[name] for name in (*_SEARCH_VARIABLES, *in_variables) if os.environ.get(name)},
     }
-    inputs = Inputs(TORCH_EXTENSION, spec["name"], {k: v for k, v in fields.items() if v}, closure.digests)
+    inputs = Inputs(EXTENSION, spec["name"], {k: v for k, v in fields.items() if v}, closure.digests)
     request = Request(inputs, inputs.key(), {**spec, **more}, closure.paths, with_cuda, links=libraries.links)
     return architectures.completed(request)
 
@@ -144,15 +144,6 @@ def _files(
         digest = digest_of(os.fsencode("\0".join(outranked)))[:16]
         fields["headers searched after the toolchain's"] = f"{some_of(outranked)} ({digest})"
     return closure, fields
-
-
-def owns(request: Request, path: str) -> bool:
-    folder = os.path.dirname(path)
-    while folder != "/":
-        if not may_hold_users(folder) or holds_toolkit(folder):
-            return False
-        folder = os.path.dirname(folder)
-    return True
 
 
 def _anchored(folders: str, base: str) -> str:

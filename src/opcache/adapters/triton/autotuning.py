@@ -18,16 +18,16 @@ from typing import TYPE_CHECKING, Any
 
 from opcache.adapters.triton.compat import code_variables, jit_function, lookup
 from opcache.adapters.triton.installed import triton_version
+from opcache.adapters.triton.request import TIMINGS, for_timings
+from opcache.host.memo import read_bytes
 from opcache.model.errors import CacheMiss
-from opcache.model.request import TRITON_AUTOTUNE, Inputs, Request, digest_of
+from opcache.model.request import Request, digest_of
 
 if TYPE_CHECKING:
-    from opcache.adapters.protocol import Products
-
-TIMINGS = "timings.json"
+    from opcache.adapters.protocol import Cache
 
 
-def patch(products: Callable[[], Products], recording: bool) -> None:
+def patch(cache: Cache) -> None:
     autotuner = lookup("Autotuner", "triton.runtime.autotuner")
     if not hasattr(autotuner, "check_disk_cache"):
         return
@@ -46,9 +46,9 @@ def patch(products: Callable[[], Products], recording: bool) -> None:
         if request is None:
             benchmark()
             return False
-        files = products().fetch(request, None)
-        timings = files and _timings(files.get(TIMINGS, b""), configs)
-        if timings and recording:  # a recipe needs every kernel and launcher that a benchmark would have met
+        served = cache.look_up(request)
+        timings = served and _timings(served.files.get(served.main) or read_bytes(served.path), configs)
+        if timings and cache.is_recording:  # a recipe needs every kernel and launcher that a benchmark would have met
             for config in configs:
                 _works(tuner, config, call["args"], call["kwargs"])
         if timings and _works(tuner, best := min(timings, key=timings.__getitem__), call["args"], call["kwargs"]):
@@ -60,14 +60,14 @@ def patch(products: Callable[[], Products], recording: bool) -> None:
         benchmark()
         with suppress(LookupError, TypeError):  # a subclass may measure other configs, or other things
             measured = json.dumps([tuner.configs_timings[config] for config in configs]).encode()
-            products().keep(request, {TIMINGS: measured}, TIMINGS, time.perf_counter() - began, None)
+            cache.publish(request, {TIMINGS: measured}, TIMINGS, time.perf_counter() - began)
         return False
 
     autotuner.__init__, autotuner.check_disk_cache = init, check_disk_cache
 
 
 def _works(tuner: Any, config: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    """Another job's winner may not suit this job's arguments, in ways that the autotuner's key does not show."""
+    """Return True if the config compiles and loads. Another job's winner may not, though the tuner's key is equal."""
     try:
         tuner.fn.run(*args, **{**kwargs, **config.all_kwargs(), "warmup": True})._init_handles()
     except CacheMiss:
@@ -93,8 +93,7 @@ def _request(tuner: Any, key: Any, configs: Sequence[Any], arguments: Mapping[st
         "arguments": str(key),
         "kernel and configs": digest_of(f"{kernel.cache_key} {described}".encode()),
     }
-    inputs = Inputs(TRITON_AUTOTUNE, kernel.__name__[:150], fields, {})
-    return Request(inputs, inputs.key(), {"variables": {}}, {}, True)
+    return for_timings({"name": kernel.__name__[:150], "fields": fields})
 
 
 def _timings(data: bytes, configs: Sequence[Any]) -> dict[Any, Any] | None:

@@ -14,9 +14,10 @@ from opcache.adapters.triton import values
 from opcache.adapters.triton.compat import code_variables, jit_function, lookup
 from opcache.adapters.triton.installed import triton_folder, triton_version
 from opcache.adapters.triton.reads import reads_of
+from opcache.adapters.triton.request import KERNEL, for_kernel
 from opcache.host.memo import file_digest
 from opcache.model.errors import Uncacheable
-from opcache.model.request import TRITON_KERNEL, Inputs, Request
+from opcache.model.request import Inputs, Request
 from opcache.model.target import capability, gpu_label, is_amd, wavefront_size
 
 _COMPILER = "triton.compiler.compiler"
@@ -46,13 +47,14 @@ class Call:
 
     @property
     def overridden(self) -> bool:
-        """Whether the code may come from elsewhere than its source, which Triton's hash does not show."""
+        """Return True if the code may come from elsewhere than its source, which Triton's hash does not show."""
         return bool(self._options.get("ir_override"))
 
     def request(self, name: str, triton_hash: str) -> Request:
-        """Triton's hash covers the source, its specialisation, the GPU, ptxas and Triton itself.
+        """Return the kernel's request, whose key adds to Triton's hash what that misses of what the source reads.
 
-        It misses some of what the source reads. `constants` and `signature` are there to explain a miss.
+        Triton's hash covers the source, its specialisation, the GPU, ptxas and Triton itself. `constants` and
+        `signature` are there to explain a miss.
         """
         fields = {"triton": triton_version(), "gpu": self._label(), "triton hash": triton_hash}
         if self._kernel:
@@ -64,11 +66,12 @@ class Call:
         if isinstance(self._options.get("extern_libs"), dict):  # 2.1's hash lacks these
             fields["extern_libs"] = " ".join(sorted(map(os.path.basename, self._options["extern_libs"].values())))
         fields["linked libraries"] = self._unhashed_libraries()
-        inputs = Inputs(TRITON_KERNEL, name, {field: value for field, value in fields.items() if value}, {})
-        return Request(inputs, inputs.key(), {"variables": code_variables(), "gpu": self.gpu}, {}, True)
+        inputs = Inputs(KERNEL, name, {field: value for field, value in fields.items() if value}, {})
+        # Writing the call down is slow, and only a recording needs it.
+        return for_kernel({"inputs": inputs, "variables": code_variables(), "gpu": self.gpu, "describe": self.entry})
 
     def entry(self) -> dict[str, Any]:
-        """All that `repeat` needs. Raises Uncacheable if that cannot be written down."""
+        """Return all that `repeat` needs. Raise Uncacheable if that cannot be written down."""
         if self._kernel is None:
             raise Uncacheable("it is compiled from a file of IR")
         if type(self._source).__name__.startswith("Gluon"):
@@ -153,7 +156,7 @@ def _active_driver() -> Any:
 
 
 def _is_plain(value: Any) -> bool:
-    """Whether its text is the same in every process."""
+    """Return True if the value's text is the same in every process."""
     language = sys.modules["triton.language"]
     if isinstance(value, language.constexpr):
         return _is_plain(value.value)
@@ -167,7 +170,7 @@ def _listed(named: Mapping[str, Any], shown: Callable[[Any], bool]) -> str:
 
 
 def _import_root(module: Any) -> str:
-    """The entry of sys.path under which a module lies."""
+    """Return the entry of sys.path under which a module lies."""
     path = getattr(module, "__file__", None)
     if not path:
         return ""

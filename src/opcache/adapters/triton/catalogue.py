@@ -8,17 +8,17 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from opcache import __version__
 from opcache.adapters.triton import wide
 from opcache.adapters.triton.compat import backend_namespaces, build_function, lookup, rebind
 from opcache.adapters.triton.installed import installation_fact, triton_folder
 from opcache.adapters.triton.request import spec_of
 from opcache.host import process
 from opcache.model.errors import OpcacheError
+from opcache.model.version import __version__
 
 
 def driver_modules(amd: bool, node_folder: str | None) -> list[dict[str, Any]]:
-    """The spec of `hip_utils`; or of `cuda_utils`, and of the wide launcher if this Triton has a use for one."""
+    """Return the spec of `hip_utils`; or of `cuda_utils`, and of the wide launcher if this Triton has a use for one."""
 
     def ask() -> list[dict[str, Any]]:
         try:

@@ -42,7 +42,7 @@ def patch(make_node_folder: Callable[[], object]) -> None:
 
     @wraps(put_group)
     def put_lasting_group(self: Any, filename: str, group: Mapping[str, str]) -> Any:
-        """A group lists paths for later processes, to which one in memory would mean another file."""
+        """Write the group unless a file is in memory. Later processes read it, and to them that path is another."""
         return None if any(map(is_in_memory, group.values())) else put_group(self, filename, group)
 
     manager.__init__, manager.put, manager.put_group = construct_anywhere, put_anywhere, put_lasting_group
@@ -54,7 +54,7 @@ def _read_kernels_from_memory(compiler: dict[str, Any]) -> None:
 
     @wraps(original)
     def compile_(*args: Any, **kwargs: Any) -> Any:
-        """A compiled kernel has read its files. They are closed then, or a job would run out of descriptors."""
+        """Compile, then close the kernel's files in memory, which it has read. Else descriptors would run out."""
         outer = getattr(_thread, "files", None)
         files = _thread.files = dict[str, tuple[str, Descriptor]]()
         try:
@@ -65,7 +65,7 @@ def _read_kernels_from_memory(compiler: dict[str, Any]) -> None:
                 descriptor.close()
 
     def path_with_suffix(path: Any, *more: Any) -> Any:
-        """Triton tells a kernel's files apart by their suffixes, which a path in memory lacks."""
+        """Give a path in memory its file's suffix, by which Triton tells a kernel's files apart."""
         file = (getattr(_thread, "files", None) or {}).get(path)
         return _path_type(os.path.splitext(file[0])[1])(path) if file else make_path(path, *more)
 

@@ -8,16 +8,18 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
-from opcache.environment.packages import folders_of
-from opcache.environment.torch import not_installed
-from opcache.host.memo import identity, read_bytes, tree_fact
+from opcache.environment.packages import folders_of, not_installed
+from opcache.host.memo import read_bytes, tree_fact
 
 T = TypeVar("T")
 
 
+def installed_folder() -> str | None:
+    return next((f for f in folders_of("triton") if os.path.isfile(f"{f}/runtime/jit.py")), None)
+
+
 def triton_folder() -> str:
-    folder = next((f for f in folders_of("triton") if os.path.isfile(f"{f}/runtime/jit.py")), None)
-    if folder is None:
+    if (folder := installed_folder()) is None:
         raise not_installed("Triton")
     return os.path.realpath(folder)
 
@@ -29,19 +31,13 @@ def triton_version() -> str:
 
 
 def cuda_header() -> str | None:
-    """The cuda.h that comes with it."""
+    """Return the path of the cuda.h that comes with it."""
     paths = (f"{triton_folder()}/{folder}/include/cuda.h" for folder in ("backends/nvidia", "third_party/cuda"))
     return next(filter(os.path.exists, paths), None)
 
 
-def installation_stamp() -> str:
-    """Differs between any two installations on a node, so that they share no cache folder."""
-    libraries = (f"{folder}/_C/libtriton.so" for folder in folders_of("triton"))
-    return " ".join(identity(os.stat(library)) for library in libraries if os.path.exists(library))
-
-
 def installation_fact(node_folder: str | None, subject: str, work_out: Callable[[], T]) -> T:
-    """Something that depends on Triton's files alone, other than its headers, remembered until one of them changes."""
+    """Return what `work_out` gives, and remember it until one of Triton's files, other than a header, changes."""
     root = triton_folder()
 
     def watching(path_of: Callable[[str], str]) -> T:

@@ -11,16 +11,17 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
-from functools import cache, wraps
+from functools import lru_cache, wraps
 from typing import TYPE_CHECKING, Any
 
 from opcache.adapters.triton.compat import backend_namespaces, lookup, rebind
+from opcache.adapters.triton.request import KERNEL
 from opcache.host.memo import file_digest, read_bytes
 from opcache.model.errors import Uncacheable
-from opcache.model.request import TRITON_KERNEL, Request
+from opcache.model.request import Request
 
 if TYPE_CHECKING:
-    from opcache.adapters.protocol import Products
+    from opcache.adapters.protocol import Cache
     from opcache.adapters.triton.calls import Call
 
 _RECEIPT = "opcache.receipt"
@@ -29,7 +30,7 @@ _DEBUGGING = {"TRITON_KERNEL_OVERRIDE": "override", "TRITON_ALWAYS_COMPILE": "al
 _thread = threading.local()  # `wrap` is set from the start of `compile` until it asks for its cache manager
 
 
-def patch(products: Callable[[], Products]) -> bool:
+def patch(cache: Cache) -> bool:
     compiler = vars(sys.modules.get("triton.compiler.compiler", sys))
     if not {"compile", "get_cache_manager"} <= compiler.keys():
         return False
@@ -38,11 +39,11 @@ def patch(products: Callable[[], Products]) -> bool:
 
     @wraps(original)
     def compile_(*args: Any, **kwargs: Any) -> Any:
-        from opcache.adapters.triton.calls import Call
+        from opcache.adapters.triton.calls import Call  # many jobs import Triton, and never compile
 
         arguments = signature.bind(*args, **kwargs).arguments
         with ExitStack() as held:
-            _thread.wrap = lambda key: _Manager(get_manager, key, Call(arguments), products(), held)
+            _thread.wrap = lambda key: _Manager(get_manager, key, Call(arguments), cache, held)
             held.callback(vars(_thread).clear)
             return original(*args, **kwargs)
 
@@ -60,10 +61,10 @@ class _Manager:
     """One kernel's cache manager. It uses the folder of opcache's key, since two kernels can share Triton's hash."""
 
     def __init__(
-        self, manager_for: Callable[[str], Any], triton_hash: str, call: Call, products: Products, held: ExitStack
+        self, manager_for: Callable[[str], Any], triton_hash: str, call: Call, cache: Cache, held: ExitStack
     ) -> None:
         self._manager_for, self._hash, self._call = manager_for, triton_hash, call
-        self._products, self._held = products, held
+        self._cache, self._held = cache, held
         self._inner: Any = None
         self._compiling: tuple[Request, float] | None = None
 
@@ -78,18 +79,17 @@ class _Manager:
                 raise Uncacheable(f"{debugging} is set")
             request = self._call.request(name, self._hash)
         except Uncacheable as error:
-            self._products.decline(TRITON_KERNEL, name, str(error))
+            self._cache.decline(KERNEL, name, str(error))
             return None  # what lies under Triton's hash may be another kernel
         self._inner = self._manager_for(request.key)
         group = self._already_here(main)
         if group is None:
-            self._held.enter_context(self._products.turn(request))  # until the kernel is compiled
+            self._held.enter_context(self._cache.lock(request))  # until the kernel is compiled
             group = self._already_here(main)
-        if group is not None and self._products.reuse(request):
+        if group is not None and self._cache.reuse(request):
             return group
-        files = self._products.fetch(request, lambda: self._entry(name))
-        if files is not None:
-            return self._install(main, files)
+        if served := self._cache.look_up(request):
+            return self._install(main, served.files)
         self._compiling = request, time.perf_counter()
         return None
 
@@ -99,7 +99,7 @@ class _Manager:
             return
         request, began = self._compiling
         files = {name: read_bytes(path) for name, path in group.items()}
-        self._products.keep(request, files, main, time.perf_counter() - began, lambda: self._entry(request.name))
+        self._cache.publish(request, files, main, time.perf_counter() - began)
         self._install(main, files)
 
     def _install(self, main: str, files: Mapping[str, bytes]) -> dict[str, str]:
@@ -111,7 +111,7 @@ class _Manager:
         return group
 
     def _already_here(self, main: str) -> Any:
-        """Triton would take a group that has lost a file, to a cleaner of /tmp, or part of one, to a crash."""
+        """Return the kernel's files if its folder has them whole. Triton would not notice one that is lost or short."""
         with suppress(Exception):  # 2.1 raises just that for a lost file
             receipt = self._inner.get_file(_RECEIPT)
             group = self._inner.get_group(main) if receipt else None
@@ -119,15 +119,9 @@ class _Manager:
                 return group
         return None
 
-    def _entry(self, name: str) -> dict[str, Any]:
-        try:
-            return self._call.entry()
-        except Uncacheable as error:
-            return {"name": name, "gpu": self._call.gpu, "skipped": str(error)}
-
 
 def _put(manager: Any, name: str, data: bytes, same_as: str | None = None) -> str:
-    """Triton's own `put` makes and removes a folder for each file, which is most of the time of fetching a kernel.
+    """Write one of a kernel's files, faster than Triton's own `put`, which makes and removes a folder for each.
 
     A new file need not appear whole, since nothing is read before its group and the receipt are there.
     """
@@ -157,11 +151,11 @@ def _debugging() -> str | None:
 
 
 def _hash_amd_libraries_by_content() -> None:
-    """As Triton does from 3.9. Before, it hashes their paths, so no AMD kernel would survive a move."""
+    """Hash AMD's libraries by content, as Triton 3.9 does. Earlier ones hash paths, so no kernel survives a move."""
     amd = backend_namespaces("compiler").get("amd", {})
     if "HIPOptions" not in amd or "file_hash" in amd:
         return
-    original, digest = amd["HIPOptions"].hash, cache(file_digest)
+    original, digest = amd["HIPOptions"].hash, lru_cache(file_digest)
 
     def path_free(options: Any) -> Any:
         options = copy.copy(options)

@@ -1,100 +1,117 @@
-"""Share a recipe's kernels out among processes that each run `replay`, and collect their answers."""
+"""Make a recipe's kernels again: share them out among workers in the builder's pool, and collect the answers.
+
+An answer has `skipped` or `error`. Or else it has `inputs`, and if the kernel was built, `files`, `main` and `seconds`.
+"""
 
 from __future__ import annotations
 
 import json
 import os
 import tempfile
-import time
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
-from opcache.adapters.triton import worker
+from opcache.adapters.protocol import Made, Scope, Task
 from opcache.host import process
 from opcache.host.folder import scratch_folder
+from opcache.model.request import Inputs, Request
 
-Task = tuple[Mapping[str, Any], str]  # a kernel's entry, and a GPU
-Batch = tuple[list[int], bool]  # the indices of one process's tasks, and whether its torch is shown the GPU
-_POLL_SECONDS = 0.02
+if TYPE_CHECKING:
+    from opcache.adapters.protocol import Done
 
-
-def answers(
-    tasks: Sequence[Task], slots: int, timeout: float, node_folder: str | None, build: bool
-) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """Each task's index and answer, as they come. Closing the generator ends every process.
-
-    An answer has `skipped` or `error`; or else `inputs`, and with `build` also `files`, `main` and `seconds`.
-    """
-    by_gpu: dict[str, list[int]] = {}
-    for index, (_, gpu) in enumerate(tasks):
-        by_gpu.setdefault(gpu, []).append(index)
-    # Each process pays for importing the kernels' modules, which is all the work there is without `build`.
-    parts = -(-slots // len(by_gpu)) if build and tasks else 1
-    queue = deque((some[part::parts], True) for some in by_gpu.values() for part in range(min(parts, len(some))))
-    running: list[_Share] = []
-    with scratch_folder(node_folder) as scratch:
-        try:
-            while queue or running:
-                while queue and len(running) < slots:
-                    running.append(_Share(tasks, queue.popleft(), scratch, node_folder, build))
-                for share in list(running):
-                    yield from share.collect(timeout)
-                    if share.done:
-                        running.remove(share)
-                        share.child.stop()
-                        queue += share.retries
-                time.sleep(_POLL_SECONDS)
-        finally:
-            for share in running:
-                share.child.stop()
+BATCH, ANSWER = "batch.json", "answer.json"
 
 
-class _Share:
-    def __init__(self, tasks: Sequence[Task], batch: Batch, scratch: str, node_folder: str | None, build: bool) -> None:
-        indices, self._shown = batch
-        self._left = deque(enumerate(indices))
-        self._modules = {index: tasks[index][0]["name"].partition(":")[0] for index in indices}
+class _Replay(NamedTuple):
+    specs: Sequence[Mapping[str, Any]]  # each has a kernel's `entry`, and a `gpu`
+    build: bool  # False if only the inputs of their keys are wanted
+    scratch: str
+    node_folder: str | None
+    answered: Callable[[int, dict[str, Any]], None]
+
+    def batches(self, slots: int) -> list[_Batch]:
+        """Return a batch for each GPU, or several if that leaves slots free."""
+        by_gpu: dict[str, list[int]] = {}
+        for index, spec in enumerate(self.specs):
+            by_gpu.setdefault(spec["gpu"], []).append(index)
+        parts = -(-slots // max(len(by_gpu), 1))
+        return [_Batch(self, some[part::parts]) for some in by_gpu.values() for part in range(min(parts, len(some)))]
+
+    def module_of(self, index: int) -> str:
+        return str(self.specs[index]["entry"]["name"].partition(":")[0])
+
+
+def inputs_of(specs: Sequence[Mapping[str, Any]], scope: Scope) -> list[dict[str, Any]]:
+    """Return each spec's answer, with nothing built. The work is all importing, so each GPU gets only one worker."""
+    answers: dict[int, dict[str, Any]] = {}
+    with scratch_folder(scope.node_folder) as scratch:
+        scope.run(_Replay(specs, False, scratch, scope.node_folder, answers.__setitem__).batches(1))
+    return [answers[index] for index in range(len(specs))]
+
+
+def tasks(requests: Sequence[Request], scratch: str, slots: int, node_folder: str, done: Done) -> Sequence[Task]:
+    def answered(index: int, answer: dict[str, Any]) -> None:
+        if "inputs" not in answer:
+            done(index, answer.get("error") or answer["skipped"])
+        elif Inputs(*answer["inputs"]) != requests[index].inputs:
+            done(index, "not published: its hash is not the same from one run to the next")
+        else:
+            done(index, Made(answer["files"], answer["main"], answer["seconds"]))
+
+    return _Replay([request.spec for request in requests], True, scratch, node_folder, answered).batches(slots)
+
+
+class _Batch(Task):
+    """One worker's kernels, all for one GPU. It answers the Nth of them in the folder N."""
+
+    def __init__(self, replay: _Replay, indices: Sequence[int], torch_sees_gpu: bool = True) -> None:
+        self._replay, self._left, self._torch_sees_gpu = replay, deque(enumerate(indices)), torch_sees_gpu
         self._not_imported: list[int] = []
-        self._apart: list[Batch] = []
-        self._folder = Path(tempfile.mkdtemp(dir=scratch))
-        self._since = time.monotonic()
-        orders = [[tasks[index][0] for index in indices], tasks[indices[0]][1], node_folder, build, self._shown]
-        (self._folder / worker.ORDERS).write_text(json.dumps(orders))
+        self.folder, self.alone = tempfile.mkdtemp(dir=replay.scratch), False
+
+    def is_wanted(self) -> bool:
+        return True
+
+    def start(self, output: IO[bytes]) -> process.Child:
+        replay, specs = self._replay, [self._replay.specs[index] for _, index in self._left]
+        batch = [
+            [one["entry"] for one in specs],
+            specs[0]["gpu"],
+            replay.node_folder,
+            replay.build,
+            self._torch_sees_gpu,
+        ]
+        Path(self.folder, BATCH).write_text(json.dumps(batch))
         # The user's own environment, which their modules may need. Triton's hash covers what of it changes the code.
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_MANAGER"}
-        environment.update(OPCACHE_DISABLE="1", CUDA_VISIBLE_DEVICES="", TRITON_CACHE_DIR=f"{self._folder}/cache")
-        command = process.python_command(worker.__name__, str(self._folder))
-        with (self._folder / "log").open("wb") as log:
-            self.child = process.Child(command, environment, os.getcwd(), log)
+        environment.update(OPCACHE_DISABLE="1", CUDA_VISIBLE_DEVICES="", TRITON_CACHE_DIR=f"{self.folder}/cache")
+        command = process.python_command(f"{__package__}.worker", self.folder)
+        return process.Child(command, environment, os.getcwd(), output)
 
-    @property
-    def done(self) -> bool:
-        return not self._left
-
-    @property
-    def retries(self) -> list[Batch]:
-        """A module that really uses the GPU when torch reports one may still import where torch reports none."""
-        return [*self._apart, *([(self._not_imported, False)] if self._not_imported else [])]
-
-    def collect(self, timeout: float) -> Generator[tuple[int, dict[str, Any]], None, None]:
-        ended = self.child.process.poll() is not None
-        while self._left and (own := self._folder / str(self._left[0][0]) / worker.ANSWER).exists():
-            files = {path.name: path.read_bytes() for path in own.parent.glob("files/*")}
-            index, answer = self._left.popleft()[1], json.loads(own.read_bytes())
-            if answer.pop("not imported", False) and self._shown:
+    def poll(self) -> bool:
+        before = len(self._left)
+        while self._left and (path := Path(self.folder, str(self._left[0][0]), ANSWER)).exists():
+            files = {file.name: file.read_bytes() for file in path.parent.glob("files/*")}
+            index, answer = self._left.popleft()[1], json.loads(path.read_bytes())
+            if answer.pop("not imported", False) and self._torch_sees_gpu:
                 self._not_imported.append(index)
             else:
-                yield index, {**answer, "files": files}
-            self._since = time.monotonic()
-        if self._left and (ended or time.monotonic() - self._since > timeout):
-            last_line = (self._folder / "log").read_text(errors="replace").strip().rpartition("\n")[2]
-            what = f"died: {last_line or 'it was killed'}" if ended else f"gave no answer within {timeout:g} s"
-            left = [index for _, index in self._left]
-            self._left.clear()
-            modules = dict.fromkeys(self._modules[index] for index in left)
-            if len(modules) > 1:  # only one of them may be at fault
-                self._apart = [([i for i in left if self._modules[i] == module], self._shown) for module in modules]
-            else:
-                yield from ((i, {"error": f"the process that imports {self._modules[i]} {what}"}) for i in left)
+                self._replay.answered(index, {**answer, "files": files})
+        return len(self._left) < before
+
+    def end(self, status: int | None, output: str, seconds: float) -> Sequence[Task]:
+        self.poll()
+        replay, by_module = self._replay, dict[str, list[int]]()
+        for _, index in self._left:
+            by_module.setdefault(replay.module_of(index), []).append(index)
+        # A module that really uses the GPU when torch reports one may still import where torch reports none.
+        again = [_Batch(replay, self._not_imported, torch_sees_gpu=False)] if self._not_imported else []
+        if len(by_module) > 1:  # only one of them may be at fault
+            return [*(_Batch(replay, some, self._torch_sees_gpu) for some in by_module.values()), *again]
+        last_line = output.strip().rpartition("\n")[2] or "it was killed"
+        what = f"gave no answer within {seconds:g} s" if status is None else f"died: {last_line}"
+        for _, index in self._left:
+            replay.answered(index, {"error": f"the process that imports {replay.module_of(index)} {what}"})
+        return again

@@ -1,4 +1,4 @@
-"""The key of a C module. Triton's own changes with paths, and with whether the `file` program is installed."""
+"""Make Triton's requests from their specs."""
 
 from __future__ import annotations
 
@@ -11,8 +11,11 @@ from opcache.adapters.triton.installed import triton_folder, triton_version
 from opcache.environment.packages import python_fields
 from opcache.host.memo import read_bytes
 from opcache.model.errors import Uncacheable
-from opcache.model.request import TRITON_MODULE, Inputs, Request, digest_of
+from opcache.model.request import Inputs, Request, digest_of
 
+MODULE, KERNEL, AUTOTUNE = "triton-module", "triton-kernel", "triton-autotune"
+NAME = "triton"  # as in `warm triton`
+TIMINGS = "timings.json"
 LAUNCHER, WIDE_LAUNCHER = "launcher", "wide_launcher"
 DRIVER_MODULES = ("cuda_utils", "hip_utils", WIDE_LAUNCHER)  # all that can be known without running a job
 WIDE_MARK = "\n/* The wide launcher. */\n"
@@ -20,7 +23,7 @@ _LIBCUDA = ("cuda", "libcuda.so.1")
 
 
 def spec_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `_build`, as JSON that means the same wherever Triton is installed."""
+    """Return the arguments of `_build`, as JSON that means the same wherever Triton is installed."""
     root, libraries = triton_folder(), list(arguments.get("libraries") or ())
     folders = [os.path.realpath(folder) for folder in arguments.get("include_dirs") or () if folder]
     flags = list(arguments.get("ccflags") or ())
@@ -40,8 +43,11 @@ def spec_of(arguments: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
-    """Triton's headers count as its toolchain, for which its version stands: an image may have left them out."""
+def for_module(spec: Mapping[str, Any]) -> Request:
+    """Return the request for a C module. Triton's own key changes with paths, and with whether `file` is installed.
+
+    Triton's version stands for its headers, since an image may have left those out.
+    """
     source, name = spec["source"], spec["name"]
     if "PyInit___triton_launcher" in source:  # 2.x names the file after the first kernel to need it
         name = WIDE_LAUNCHER if source.endswith(WIDE_MARK) else LAUNCHER
@@ -54,9 +60,15 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
         "the HIP runtime at": hip[1] if hip else "",
         "C source": digest_of(source.encode(errors="surrogateescape")),
     }
-    inputs = Inputs(TRITON_MODULE, name, {field: value for field, value in fields.items() if value}, {})
-    return Request(inputs, inputs.key(), {**spec, "variables": {}}, {}, False)
+    inputs = Inputs(MODULE, name, {field: value for field, value in fields.items() if value}, {})
+    return Request(inputs, inputs.key(), spec, {}, False)
 
 
-def owns(request: Request, path: str) -> bool:
-    return False
+def for_kernel(spec: Mapping[str, Any]) -> Request:
+    inputs = Inputs(*spec["inputs"])
+    return Request(inputs, inputs.key(), spec, {}, True)
+
+
+def for_timings(spec: Mapping[str, Any]) -> Request:
+    inputs = Inputs(AUTOTUNE, spec["name"], spec["fields"], {})
+    return Request(inputs, inputs.key(), spec, {}, False)

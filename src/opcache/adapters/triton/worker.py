@@ -6,36 +6,34 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 from opcache.adapters.triton import calls, kernels, stand_in, values
 from opcache.adapters.triton.compat import lookup
 from opcache.adapters.triton.hooks import remember_own_hash
+from opcache.adapters.triton.replay import ANSWER, BATCH
 from opcache.host.folder import replace_file
 from opcache.model.errors import Uncacheable
 from opcache.model.request import Request
-
-ORDERS, ANSWER = "orders.json", "answer.json"
 
 
 class _Done(BaseException):
     """Ends `compile` before it loads anything onto a GPU."""
 
 
-class _Products:
-    """Stands where the loader does in a job, and has nothing."""
+class _Capture:
+    """A cache that always misses, and captures the compiled files. It has only the methods that `kernels` calls."""
 
     def __init__(self) -> None:
         self.folder: Path | None = None  # for the files; None if only the request is wanted
 
-    @contextmanager
-    def turn(self, request: Request) -> Iterator[None]:
-        yield
+    def lock(self, request: Request) -> nullcontext[None]:
+        return nullcontext()
 
-    def fetch(self, request: Request, entry: object) -> None:
+    def look_up(self, request: Request) -> None:
         if self.folder is None:
             raise _Done({"inputs": request.inputs})
 
@@ -45,22 +43,22 @@ class _Products:
     def decline(self, kind: str, name: str, reason: str) -> None:
         raise Uncacheable(reason)
 
-    def keep(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float, entry: object) -> None:
+    def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> None:
         for name, content in files.items():
             replace_file(f"{self.folder}/files/{name}", content)
         raise _Done({"inputs": request.inputs, "main": main, "seconds": seconds})
 
 
 def main(folder: str) -> None:
-    """Answer entry N of the orders in `folder`/N."""
-    entries, gpu, node_folder, build, show_to_torch = json.loads(Path(folder, ORDERS).read_bytes())
+    """Answer the batch's Nth entry in `folder`/N."""
+    entries, gpu, node_folder, build, show_to_torch = json.loads(Path(folder, BATCH).read_bytes())
     import triton
 
     # First, as a script's folder is in a job.
     sys.path[:0] = dict.fromkeys(entry["path"] for entry in entries if entry["path"] not in ("", *sys.path))
-    products = _Products()
+    capture: Any = _Capture()
     remember_own_hash("triton_key", node_folder)
-    kernels.patch(lambda: products)
+    kernels.patch(capture)
     stand_in.show_to_triton(gpu)
     if show_to_torch:
         stand_in.show_to_torch(gpu)
@@ -72,14 +70,14 @@ def main(folder: str) -> None:
 
     for index, entry in enumerate(entries):
         own = Path(folder, str(index))
-        products.folder = own if build else None
+        capture.folder = own if build else None
         os.environ["TRITON_CACHE_DIR"] = f"{own}/cache"
         _in_a_child(lambda entry=entry: _answer(entry, gpu, triton.compile), own / ANSWER)  # type: ignore[misc]
     os._exit(0)  # torch takes a second to shut down
 
 
 def _in_a_child(work: Callable[[], object], answer: Path) -> None:
-    """LLVM ends the process on some errors, and a kernel has variables of its own."""
+    """Work out an answer in a fork, because LLVM ends the process on some errors, and each kernel sets variables."""
     child = os.fork()
     if child == 0:
         try:

@@ -6,13 +6,14 @@ import re
 from dataclasses import replace
 from functools import cached_property, partial
 
+from opcache.adapters import kind_named
 from opcache.builder.slurm.kinds import Node, kinds_of
 from opcache.builder.slurm.queue import Queue, Refusal, Task, ask
+from opcache.environment.torch import torch_if_any
 from opcache.host import cpu, features
 from opcache.host.capacity import MEMORY_PER_COMPILER
 from opcache.model.errors import BuildError, UsageError
 from opcache.model.goal import BuildGoal
-from opcache.model.request import DEEPSPEED_OP
 from opcache.model.target import Target, join_gpus, level_of
 from opcache.model.text import count, some_of, suggestion
 
@@ -27,7 +28,7 @@ class Partition:
         self._silent: set[str] = set()  # the nodes whose visit failed, and on which a build might too
 
     def targets(self, with_gpus: bool) -> list[Target]:
-        """Without `with_gpus`, no GPU is asked for, and so none is waited for."""
+        """Return the targets of the partition's nodes. Unless `with_gpus`, no GPU is asked for, or waited for."""
         if True not in self._visited and with_gpus not in self._visited:
             self._visited[with_gpus] = self._visit(with_gpus)
         return self._visited[max(self._visited)]
@@ -35,7 +36,7 @@ class Partition:
     def narrowed(self, goal: BuildGoal) -> BuildGoal:
         """Keep only those features of the visited CPUs that the code names, so that like kinds share a build."""
         request, visited = goal.request, {target.cpu for some in self._visited.values() for target in some}
-        is_native = request.kind == DEEPSPEED_OP or any("=native" in value for value in request.inputs.fields.values())
+        is_native = kind_named(request.kind).is_native(request)
 
         def narrow(described: str | None) -> str | None:
             if described is None or described not in visited:
@@ -47,7 +48,7 @@ class Partition:
         return replace(goal, targets=list(dict.fromkeys(one._replace(cpu=narrow(one.cpu)) for one in goal.targets)))
 
     def resources(self) -> list[str]:
-        """Options for a building task that every node can meet, where the user has given none."""
+        """Return options for a building task that every node can meet, where the user has given none."""
         options, each = self._queue.options, MEMORY_PER_COMPILER // 2**20
         nodes = {node.name: node for kind in self._kinds for node in kind if node.name not in self._silent}
         memory = min(node.megabytes for node in nodes.values())
@@ -137,9 +138,7 @@ class Partition:
 
 
 def look(with_gpus: bool) -> tuple[str, Target]:
-    """Runs on a node."""
-    from opcache.environment.torch import torch_if_any
-
+    """Return the architecture and the target of the node that this runs on."""
     gpus = torch_if_any(None).node().gpus() if with_gpus else None
     return cpu.machine(), Target(features.this_cpu(), join_gpus(gpus or ()))
 
@@ -156,5 +155,5 @@ def _number(text: str) -> int:
 
 
 def _gpus(gres: str) -> tuple[str, ...]:
-    """From, say, `gpu:a100:4(S:0-1),shard:16`."""
+    """Return the kinds of GPU in text such as `gpu:a100:4(S:0-1),shard:16`."""
     return tuple(re.findall(r"(?:^|,)(gpu(?::[^:,]+)?):(?!0\b)\d+(?=,|$)", re.sub(r"\(.*?\)|:no_consume", "", gres)))

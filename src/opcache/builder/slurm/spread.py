@@ -15,23 +15,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from opcache.adapters import request_half
-from opcache.builder.compilation import label_of
+from opcache.adapters import kind_named
 from opcache.builder.lines import Lines
-from opcache.builder.report import FAILED, STATUSES, Progress, Report, Result
+from opcache.builder.report import FAILED, STATUSES, Progress, Report, Result, label_of
 from opcache.builder.slurm.options import Options
 from opcache.builder.slurm.partition import Partition
 from opcache.builder.slurm.queue import Queue, Task
+from opcache.builder.warm import Builder
 from opcache.host.capacity import compiler_slots
 from opcache.host.folder import find_node_folder, make_private, scratch_folder
 from opcache.model.build import Build
 from opcache.model.errors import OpcacheError, UsageError
 from opcache.model.goal import BuildGoal
-from opcache.model.request import DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE
 from opcache.model.target import Target
 from opcache.model.text import count, some_of
 from opcache.settings import Settings
-from opcache.store import Store, add_to_each
+from opcache.store import Store, add_to_each, bundles
 from opcache.store.archive import pack, unpack
 from opcache.store.folder import FolderStore
 from opcache.store.layout import builds_in
@@ -46,7 +45,7 @@ class _Done(NamedTuple):
 
 @contextmanager
 def on_slurm(words: Sequence[str], settings: Settings, say: Callable[[str], None]) -> Iterator[Slurm]:
-    """Its jobs end with the block. Its folder goes too, unless it holds the log of a failure."""
+    """Yield a Slurm whose tasks end with the block. Its folder is then removed, unless it holds a failure's log."""
     options = Options(words)
     Queue.require_slurm()
     state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
@@ -78,7 +77,7 @@ class Slurm:
         self.partition, self.folder = Partition(queue), queue.folder
 
     def build(self, reports: Sequence[Report], stores: Sequence[Store], progress: Progress) -> None:
-        shares = list(_shares([report for report in reports if report.lacking()]))
+        shares = list(_shares(reports))
         settings = self._settings._replace(store=(), sign_key=None, trusted_keys=None)
         work = [([replace(r.goal, targets=[x.target for x in r.lacking()]) for r in some], settings) for some in shares]
         tasks = dict(zip(self._queue.submit(run_task, work, self.partition.resources()), shares))
@@ -114,25 +113,22 @@ class Slurm:
 
 
 def _shares(reports: Sequence[Report]) -> Iterator[Sequence[Report]]:
-    """All of an op's targets stay together, since those that its code does not depend on share one build."""
-    large = (DEEPSPEED_OP, TORCH_EXTENSION)
-    small = [report for report in reports if report.goal.request.kind not in large]
-    yield from ([report] for report in reports if report.goal.request.kind in large)
+    """Yield each task's reports. A goal's targets stay together, since they may turn out to share one build."""
+    small = [report for report in reports if bundles.takes(report.goal.request.kind)]
+    yield from ([report] for report in reports if not bundles.takes(report.goal.request.kind))
     yield from (small[at : at + _SMALL_BUILDS_IN_A_TASK] for at in range(0, len(small), _SMALL_BUILDS_IN_A_TASK))
 
 
 def run_task(work: tuple[list[BuildGoal], Settings]) -> _Done:
-    """Runs on a node. What it prints is the task's log."""
-    from opcache.builder.warm import Builder
-
+    """Build a task's goals on its node, and return their archives. What this prints is the task's log."""
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # submitit would have it outlive scancel
     (goals, settings), lines = work, Lines(lambda line: print(f"opcache: {line}", flush=True))
     node_folder = find_node_folder(settings.node_dir, lines.warn)
     allotted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # which not every site enforces
-    jobs = settings.jobs or min(compiler_slots(), int(allotted) if allotted.isdecimal() else 1)
+    slots = settings.jobs or min(compiler_slots(), int(allotted) if allotted.isdecimal() else 1)
     with scratch_folder(node_folder) as temporary:
         own, checked = FolderStore(temporary), [_as_seen_here(goal, node_folder) for goal in goals]
-        reports = Builder(settings._replace(jobs=jobs), [own], node_folder, lines).warm(checked, bundle=False)
+        reports = Builder(settings._replace(jobs=slots), [own], node_folder, lines).warm(checked, bundle=False)
         for report in reports:
             for result in filter(lambda result: result.error, report.results):
                 print(Path(result.log).read_text(errors="replace") if result.log else "")
@@ -142,12 +138,10 @@ def run_task(work: tuple[list[BuildGoal], Settings]) -> _Done:
 
 
 def _as_seen_here(goal: BuildGoal, node_folder: str | None) -> BuildGoal:
-    """A node may have other files at the same paths. Its build must not get the key of the submitter's."""
+    """Return the goal with this node's own request, or as failed if its files give that another key."""
     request = goal.request
-    if request.kind not in (DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE):  # a kernel's key is checked as it is built
-        return goal
     try:
-        here = request_half(request.kind).request_for(request.spec, node_folder)
+        here = kind_named(request.kind).request_for(request.spec, node_folder)
         if here.key == request.key:
             return replace(goal, request=here)
         fields = request.inputs.fields.items() ^ here.inputs.fields.items()

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
+from opcache.adapters import every_adapter
 from opcache.diagnose.doctor import leftovers, machine, needs, places
 from opcache.diagnose.doctor.examining import examine
 from opcache.diagnose.doctor.notes import BUILD, REMARK, RUN, STOCK, Case, Examiner, Fact, Finding, Lacking, Note, Open
@@ -21,13 +22,11 @@ from opcache.recipes.selection import Selectors
 from opcache.settings import Settings
 
 FAULT, WARNING, NOTE = SEVERITIES = ("fault", "warning", "note")
-_FACTS = (
-    "Python,torch,DeepSpeed,Triton,CPU,GPUs,needed,stock JIT,opcache,passed over,store,node folder,loader,old folder"
-)
+_FACTS = "CPU,GPUs,needed,stock JIT,opcache,passed over,store,node folder,loader,old folder"  # after the packages
 
 
 def checkup(selectors: Selectors, settings: Settings, seconds: float) -> dict[str, Any]:
-    """As `doctor --json` prints it."""
+    """Return the findings, as `doctor --json` prints them."""
     deadline, node_folder = time.monotonic() + seconds, None
     with suppress(TimeoutError):
         node_folder = within(seconds / 2, lambda: find_node_folder(settings.node_dir, lambda _: None, make=False))
@@ -70,7 +69,7 @@ def _concluded(notes: Sequence[Note], settings: Settings) -> dict[str, Any]:
         harmless = (REMARK, BUILD, *([STOCK] if machine.loader_is_on() else []))
         return NOTE if finding.bears_on in harmless else WARNING
 
-    torch, order = torch_if_any(None), _FACTS.split(",")
+    torch, order = torch_if_any(None), ["Python", *(one.title for one in every_adapter()), *_FACTS.split(",")]
     facts = sorted((note for note in notes if isinstance(note, Fact)), key=lambda fact: order.index(fact.name))
     described = [{"severity": severity(finding), **_described(finding, torch)} for finding in findings]
     return {

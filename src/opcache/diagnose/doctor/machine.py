@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from importlib import metadata
 
 from opcache import loader
-from opcache.adapters.deepspeed.request import deepspeed_version
+from opcache.adapters import every_adapter
 from opcache.diagnose.doctor.notes import RISK, RUN, Case, Fact, Finding, Note, Step
-from opcache.environment.packages import assignments, folders_of
 from opcache.environment.torch import torch_if_any
 from opcache.host import cpu
 from opcache.host.capacity import MEMORY_PER_COMPILER, compiler_slots, usable_memory
@@ -24,10 +23,7 @@ from opcache.model.text import count
 def examine(case: Case) -> Iterator[Note]:
     torch = torch_if_any(case.scratch)
     yield Fact("Python", f"{platform.python_version()} ({sys.executable})")
-    built_for = f", for ROCm {torch.hip}" if torch.hip else f", for CUDA {torch.cuda}" if torch.cuda else ""
-    yield Fact("torch", f"{torch.version}{built_for}" if torch.build else "not installed")
-    yield Fact("DeepSpeed", next(map(deepspeed_version, folders_of("deepspeed")), "not installed"))
-    yield Fact("Triton", next(map(_version_in, folders_of("triton")), "not installed"))
+    yield from (Fact(adapter.title, adapter.version() or "not installed") for adapter in every_adapter())
     yield Fact("loader", _loader())
     yield Fact("CPU", f"{cpu.levels()[-1]}, with room for {count(compiler_slots(), 'compiler')} at once")
     memory = usable_memory()
@@ -55,11 +51,6 @@ def _loader() -> str:
     if BOOTSTRAP in os.environ.get("PYTHONPATH", "").split(os.pathsep):
         return "on, under `opcache run`"
     return "off: start jobs with `opcache run --`, or run `opcache enable`"
-
-
-def _version_in(folder: str) -> str:
-    path = f"{folder}/__init__.py"
-    return assignments(path).get("__version__", "unknown") if os.path.isfile(path) else "unknown"
 
 
 def _precision() -> Iterator[Note]:

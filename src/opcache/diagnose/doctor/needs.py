@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from opcache.adapters.deepspeed.catalogue import ops_of
-from opcache.adapters.torch.request import has_device_code
+from opcache.adapters import adapter_named, kind_named
+from opcache.adapters.protocol import CommandProducer
+from opcache.adapters.registry import ADAPTERS, KINDS
 from opcache.builder.report import FAILED, MISS
+from opcache.builder.selected import goals_of
 from opcache.diagnose.doctor import imports, stock, tools
 from opcache.diagnose.doctor.notes import BUILD, REMARK, RISK, RUN, Case, Fact, Finding, Lacking, Note, Step, Then
 from opcache.diagnose.doctor.tools import Needs
@@ -17,9 +19,8 @@ from opcache.loader.check import check
 from opcache.model import verdict
 from opcache.model.errors import NoTarget, NotInstalled, OpcacheError, UsageError
 from opcache.model.goal import BuildGoal
-from opcache.model.request import DEEPSPEED_OP, TORCH_EXTENSION, TRITON_MODULE
 from opcache.model.text import some_of
-from opcache.recipes.selection import Selectors, select
+from opcache.recipes.selection import Selectors
 from opcache.store import open_stores
 from opcache.toolchain.candidates import stock_compilers
 
@@ -35,22 +36,21 @@ def examine(selectors: Selectors, case: Case) -> Iterator[Note]:
     torch, assumed = torch_if_any(case.scratch), False
     try:
         try:
-            goals = select(selectors, case.scratch, this_node=True, say=lambda _: None)
+            goals = goals_of(selectors, case.scratch, this_node=True, say=lambda _: None)
         except NoTarget:
             gpu, assumed = "gfx90a" if torch.hip else "8.0", True
             evidence = f"this is a GPU build of torch, so the answers are for --gpu {gpu}"
             yield Finding("no-gpu-at-build", REMARK, evidence, "Name the GPU that you train on, with `--gpu`.")
-            goals = select(replace(selectors, gpus=[gpu]), case.scratch, this_node=True, say=lambda _: None)
+            goals = goals_of(replace(selectors, gpus=[gpu]), case.scratch, this_node=True, say=lambda _: None)
     except OpcacheError as error:
         if isinstance(error, UsageError) and not isinstance(error, NotInstalled):
             raise
         missing = isinstance(error, NotInstalled)
         yield Finding("package-missing" if missing else "package-broken", RUN, str(error).partition(". opcache")[0])
-        yield Then(partial(imports.examine, ["torch", "deepspeed"]))
+        yield Then(partial(imports.examine, _to_import(ADAPTERS)))
         return
 
-    with_deepspeed = any(goal.request.kind == DEEPSPEED_OP for goal in goals)
-    yield Then(partial(imports.examine, ["torch", *["deepspeed"] * with_deepspeed]))
+    yield Then(partial(imports.examine, _to_import(["torch", *(KINDS[goal.request.kind] for goal in goals)])))
     needs = _needs_of([goal for goal in goals if not (goal.prebuilt or goal.skipped)])
     yield Fact("needed", some_of(list(dict.fromkeys(goal.request.name for goal in goals)), 12) or "nothing")
     yield Then(partial(tools.examine, needs))
@@ -61,19 +61,19 @@ def examine(selectors: Selectors, case: Case) -> Iterator[Note]:
     yield from _hits(goals, case)
 
 
-def _needs_of(goals: Sequence[BuildGoal]) -> Needs:
-    def needs_toolkit(goal: BuildGoal) -> bool:
-        request = goal.request
-        if request.kind == DEEPSPEED_OP:
-            return ops_of(request.spec["accelerator"])[request.name].has_device_code
-        return request.kind == TORCH_EXTENSION and has_device_code(request.spec["sources"])
+def _to_import(libraries: Iterable[str]) -> list[str]:
+    return [library for library in dict.fromkeys(libraries) if adapter_named(library).is_imported_by_doctor]
 
-    kinds, certain = {goal.request.kind for goal in goals}, [goal for goal in goals if not goal.optional]
+
+def _needs_of(goals: Sequence[BuildGoal]) -> Needs:
+    producers = ((goal, kind_named(goal.request.kind).producer()) for goal in goals)
+    each = [(goal, one.tools(goal.request)) for goal, one in producers if isinstance(one, CommandProducer)]
     return Needs(
-        cxx=not kinds.isdisjoint((DEEPSPEED_OP, TORCH_EXTENSION)),
-        cc=TRITON_MODULE in kinds,
-        gpus=sorted({str(target.gpu) for goal in filter(needs_toolkit, goals) for target in goal.targets}),
-        libaio=any(goal.request.kind == DEEPSPEED_OP and goal.request.name in ("async_io", "gds") for goal in certain),
+        cxx=any(needed.language == "c++" for _, needed in each),
+        cc=any(needed.language == "c" for _, needed in each),
+        gpus=sorted({str(target.gpu) for goal, needed in each if needed.device_code for target in goal.targets}),
+        libaio=any(needed.libaio and not goal.optional for goal, needed in each),
+        cuda_header=next((needed.cuda_header for _, needed in each if needed.cuda_header), None),
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from opcache.adapters.triton.installed import cuda_header
 from opcache.diagnose.doctor import stock
 from opcache.diagnose.doctor.notes import BUILD, STOCK, Case, Fact, Finding, Note, Step
 from opcache.environment.torch import torch_if_any
@@ -21,6 +20,7 @@ class Needs(NamedTuple):
     cc: bool
     gpus: list[str]  # for which there is device code
     libaio: bool
+    cuda_header: str | None
 
 
 def examine(needs: Needs, case: Case) -> Iterator[Note]:
@@ -42,7 +42,7 @@ def examine(needs: Needs, case: Case) -> Iterator[Note]:
     except Rejected as error:
         yield from _findings([error.rejection])
     try:
-        chosen += [chooser.c_toolchain(cuda_header())] if needs.cc else []
+        chosen += [chooser.c_toolchain(needs.cuda_header)] if needs.cc else []
     except NoToolchain as error:
         yield from _findings(error.rejections)
     used = "; ".join(dict.fromkeys(map(str, chosen[: max(len(needs.gpus), 1)])))

@@ -1,6 +1,7 @@
 """Bundles: many small builds in one archive, so that a node does not ask a store for each of a job's kernels.
 
 A bundle is only a shortcut. Its builds are in the store as well, and each is checked on its own when it is used.
+This module writes and reads them, `groups.py` decides what `warm` bundles, and `cache.py` is a node's side.
 """
 
 from __future__ import annotations
@@ -8,19 +9,25 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
+from opcache.adapters import known_kind
+from opcache.adapters.protocol import Bundling
 from opcache.host.parallel import in_parallel
 from opcache.model.build import Build, Manifest, Needs, folder_of
 from opcache.model.errors import Gone, Refused
-from opcache.model.request import BUNDLE, TRITON_AUTOTUNE, TRITON_KERNEL, TRITON_MODULE, Inputs, digest_of
+from opcache.model.request import Inputs, digest_of
 from opcache.model.target import Target
 from opcache.store.archive import MAX_BYTES, Archive, fetch, pack
-from opcache.store.layout import BUNDLE_NAME, build_at, builds_in, pointer_path, refresh_age
+from opcache.store.layout import BUNDLE, BUNDLE_NAME, build_at, builds_in, pointer_path, refresh_age
 from opcache.store.protocol import Store
 
-KINDS = (TRITON_KERNEL, TRITON_MODULE, TRITON_AUTOTUNE)
-FEWEST_KERNELS = 16
+FEWEST_BUILDS = 16
 _MOST_BUILDS, _MOST_BYTES = 2000, 64 * 2**20
-_KERNELS_TO_A_POINTER = 8  # a job that asks in another order fetches about this many singly
+_BUILDS_TO_A_POINTER = 8  # a job that asks in another order fetches about this many singly
+
+
+def takes(kind: str) -> bool:
+    """Return True if builds of this kind go into bundles."""
+    return _bundling_of(kind) != Bundling.NEVER
 
 
 def publish(store: Store, builds: Sequence[Build], workers: int, source: Store | None = None) -> None:
@@ -34,7 +41,7 @@ def publish(store: Store, builds: Sequence[Build], workers: int, source: Store |
         return None
 
     builds = list(dict.fromkeys(builds))
-    if len(_kernels(builds)) < FEWEST_KERNELS or _mend(store, builds, workers):
+    if len(_leading(builds)) < FEWEST_BUILDS or _mend(store, builds, workers):
         return
     for part in _parts(filter(None, in_parallel(read, builds, workers))):
         if not _mend(store, list(part), workers):
@@ -44,7 +51,7 @@ def publish(store: Store, builds: Sequence[Build], workers: int, source: Store |
 def add(store: Store, bundle: Archive, workers: int) -> None:
     store.create(bundle.build.path, bundle.data)
     members = members_of(bundle.manifest)
-    pointers = [pointer_path(one, bundle.build, len(members)) for one in _kernels(members)[::_KERNELS_TO_A_POINTER]]
+    pointers = [pointer_path(one, bundle.build, len(members)) for one in _leading(members)[::_BUILDS_TO_A_POINTER]]
     list(in_parallel(lambda path: store.create(path, b""), pointers, workers))
 
 
@@ -53,15 +60,15 @@ def members_of(bundle: Manifest) -> list[Build]:
 
 
 def contents(bundle: Archive) -> Iterator[tuple[Build, bytes]]:
-    """Each file once, whatever the manifest lists, so that an archive's limits hold for them."""
+    """Yield each build in a bundle. A file is given once however often it is listed, so the size limits hold."""
     files = dict(bundle.files)
     for member in members_of(bundle.manifest):
-        if (data := files.pop(f"{member.digest}.zip", None)) and member.parts[0] in KINDS:
+        if (data := files.pop(f"{member.digest}.zip", None)) and takes(member.parts[0]):
             yield member, data
 
 
 def _mend(store: Store, builds: Sequence[Build], workers: int) -> bool:
-    """Whether the store has a whole bundle of these. Pointers that it has lost are put back."""
+    """Return True if the store has a whole bundle of these builds, and put back any pointers that it has lost."""
     for stored in builds_in(store, folder_of(BUNDLE, BUNDLE_NAME, _inputs(builds).key())):
         try:
             add(store, fetch(store, stored, None), workers)
@@ -73,9 +80,13 @@ def _mend(store: Store, builds: Sequence[Build], workers: int) -> bool:
     return False
 
 
-def _kernels(builds: Iterable[Build]) -> list[Build]:
-    """Only these get pointers: a driver module or a launcher belongs to too many jobs to tell which is running."""
-    return [build for build in builds if build.folder.startswith(folder_of(TRITON_KERNEL) + "/")]
+def _leading(builds: Iterable[Build]) -> list[Build]:
+    """Return the builds that may get a pointer to their bundle."""
+    return [build for build in builds if _bundling_of(build.parts[0]) == Bundling.LEADS]
+
+
+def _bundling_of(name: str) -> Bundling:
+    return kind.bundling if (kind := known_kind(name)) else Bundling.NEVER
 
 
 def _parts(builds: Iterable[tuple[Build, bytes]]) -> Iterator[dict[Build, bytes]]:
@@ -96,7 +107,7 @@ def _inputs(builds: Iterable[Build]) -> Inputs:
 
 
 def _pack(builds: dict[Build, bytes]) -> Archive:
-    """With no provenance, so that the same builds give the same bytes whoever bundles them."""
+    """Pack a bundle with no provenance, so that the same builds give the same bytes whoever bundles them."""
     inputs, digests = _inputs(builds), {f"{build.digest}.zip": build.digest for build in builds}
     manifest = Manifest(inputs, inputs.key(), Needs(Target(), False, {}, ()), digests, next(iter(digests)), {})
     return pack(manifest, {f"{build.digest}.zip": data for build, data in builds.items()}, None)

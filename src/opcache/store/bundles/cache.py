@@ -9,7 +9,6 @@ from contextlib import AbstractContextManager, suppress
 from opcache.host.folder import replace_file
 from opcache.host.memo import read_bytes
 from opcache.host.node_lock import node_lock
-from opcache.loader.unpacked import BUNDLE_CACHE
 from opcache.model.build import Build
 from opcache.model.errors import Refused, StoreError
 from opcache.store import Store, bundles
@@ -17,20 +16,22 @@ from opcache.store.archive import fetch
 from opcache.store.folder import FolderStore
 from opcache.store.layout import build_at, builds_in, refresh_age
 
+BUNDLE_CACHE = "bundled"  # its folder, beside a node's unpacked builds
 _TRIED = 3
 _BATCH = 32  # a job may be killed at any time, so it does not wait for its end
 
 
 class BundleCache:
-    def __init__(self, shelf_root: str, seconds: float, say: Callable[[str], None]) -> None:
-        self._folder, self._seconds, self._say = f"{shelf_root}/{BUNDLE_CACHE}", seconds, say
+    def __init__(self, root: str, seconds: float, say: Callable[[str], None]) -> None:
+        self._folder, self._seconds, self._say = f"{root}/{BUNDLE_CACHE}", seconds, say
         self._useless: set[Build] = set()
         self.store: Store = FolderStore(self._folder)
 
     def fill(self, source: Store, candidates: Sequence[Build]) -> bool:
+        """Unpack the first of these bundles that can be read. Return True if there may now be more builds here."""
         for bundle in [one for one in candidates if one not in self._useless][:_TRIED]:
             done = f"{self._folder}/{bundle.digest}.done"
-            with self._turn(bundle.digest, "fetching a bundle of kernels"), suppress(OSError, Refused, StoreError):
+            with self._lock(bundle.digest, "fetching a bundle of kernels"), suppress(OSError, Refused, StoreError):
                 if not os.path.exists(done):
                     self._unpack(source, bundle)
                     replace_file(done, b"")
@@ -39,9 +40,9 @@ class BundleCache:
         return False
 
     def published(self, build: Build, stores: Sequence[Store]) -> None:
-        """Once the node's ranks have published enough between them, one of them bundles it."""
+        """Note a build that a job has published. Once the node's ranks have noted enough, bundle those."""
         pending, batch = f"{self._folder}/unbundled", []
-        with self._turn("unbundled", "noting a kernel"), suppress(OSError):
+        with self._lock("unbundled", "noting a kernel"), suppress(OSError):
             paths = read_bytes(pending).decode(errors="replace").split() if os.path.exists(pending) else []
             paths.append(build.path)
             if len(paths) >= _BATCH:
@@ -59,7 +60,7 @@ class BundleCache:
             replace_file(f"{self._folder}/{member.path}", data)
         refresh_age(source, stored)
 
-    def _turn(self, name: str, doing: str) -> AbstractContextManager[None]:
+    def _lock(self, name: str, doing: str) -> AbstractContextManager[None]:
         def announce(holder: str) -> None:
             self._say(f"waiting up to {self._seconds:g} s for process {holder}, which is {doing}")
 

@@ -1,4 +1,4 @@
-"""Bundle the Triton builds that one `warm` dealt with, as a job will ask for them together."""
+"""Bundle the small builds that one `warm` dealt with, as a job will ask for them together."""
 
 from __future__ import annotations
 
@@ -11,25 +11,25 @@ from opcache.store import Store, bundles
 
 
 def bundle(requests: Iterable[Mapping[str, Any]], stores: Sequence[Store], warn: Callable[[str], None]) -> None:
-    """`requests` are as in `warm`'s JSON, which is also how a recorded job reports them."""
+    """Add a bundle for each GPU to each store. `requests` are as in `warm`'s JSON."""
     groups = by_gpu(
         (Build(folder_of(request["kind"], request["name"], request["key"]), "any", target["build"]), target["gpu"])
         for request in requests
-        if request["kind"] in bundles.KINDS
+        if bundles.takes(request["kind"])
         for target in request["targets"]
         if target["build"]
     )
     for store in stores:
         try:
             for builds in groups:
-                if len(builds) >= bundles.FEWEST_KERNELS and store.unwritable() is None:
+                if len(builds) >= bundles.FEWEST_BUILDS and store.unwritable() is None:
                     bundles.publish(store, builds, store.workers)
         except StoreError as error:
             warn(f"jobs will fetch their kernels one by one: {error}")
 
 
 def by_gpu(builds: Iterable[tuple[Build, str | None]]) -> list[list[Build]]:
-    """Each GPU's builds, with those that every GPU needs."""
+    """Return each GPU's builds, together with those that every GPU needs."""
     pairs = list(builds)
     gpus = dict.fromkeys(gpu for _, gpu in pairs if gpu)
     return [[build for build, own in pairs if own in (gpu, None)] for gpu in gpus]

@@ -1,0 +1,29 @@
+"""Which adapters there are. Every Python under the loader reads this file, so it is data only, with no imports."""
+
+# Each library, by the name that it is imported under, and its adapter's package.
+ADAPTERS = {
+    "torch": "opcache.adapters.torch",
+    "deepspeed": "opcache.adapters.deepspeed",
+    "triton": "opcache.adapters.triton",
+}
+
+# Each module that the loader waits for, and the adapter that hooks it. Any of them redirects the libraries' caches.
+WATCHED = {
+    "torch": None,
+    "torch.utils.cpp_extension": "torch",
+    "deepspeed.ops.op_builder.builder": "deepspeed",
+    "op_builder.builder": "deepspeed",  # DeepSpeed prefers this copy when it is run from its checkout
+    "deepspeed.ops.transformer.inference.triton.matmul_ext": "deepspeed",
+    "deepspeed.launcher.multinode_runner": "deepspeed",
+    "triton": "triton",
+    "triton.runtime.jit": "triton",
+}
+
+# Each kind of request, by its name in a store, and its adapter.
+KINDS = {
+    "torch-extension": "torch",
+    "deepspeed-op": "deepspeed",
+    "triton-module": "triton",
+    "triton-kernel": "triton",
+    "triton-autotune": "triton",
+}
