@@ -4,9 +4,9 @@ import shutil
 import sys
 
 import pytest
+from adapters.triton.conftest import Triton
 from harness import ROOT, launching, module, package_folder
 from release.installed import RELEASES, release_folder
-from triton_cache.conftest import Triton
 
 pytestmark = pytest.mark.xdist_group("release")
 NATIVE = f"""

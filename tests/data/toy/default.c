@@ -1,0 +1,2 @@
+int helper(void);
+int toy(void) { return helper() + VALUE; }
