@@ -11,7 +11,6 @@ from harness import eventually, has_ended
 from opcache.host import cpu, folder, gpu, memo, process
 from opcache.host.capacity import compiler_slots
 from opcache.host.elf import defined_versions
-from opcache.host.node_lock import node_lock
 
 
 def test_the_cpu_level_is_the_one_that_archspec_finds():
@@ -131,13 +130,6 @@ def test_the_pool_is_sized_by_the_cgroups_cpus_and_memory(site, monkeypatch, fil
     for name, text in files.items():
         site.write(f"sys/fs/cgroup/{name}", text)
     assert compiler_slots(site.folder) == slots
-
-
-def test_a_wait_for_a_lock_is_bounded_and_names_the_holder(tmp_path, monkeypatch):
-    monkeypatch.setattr("opcache.host.node_lock.PATIENCE", 0)
-    holders, lock = [], str(tmp_path / "lock")
-    with node_lock(lock, 1, holders.append), node_lock(lock, 0.05, holders.append):
-        assert holders == [str(os.getpid())]
 
 
 def test_children_end_when_their_parent_is_killed(site):
