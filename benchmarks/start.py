@@ -14,9 +14,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmark_timing import HERE, OPCACHE, ROOT, run, show
+from benchmarks.timing import HERE, OPCACHE, ROOT, run, show
 
-PROBE = str(Path(__file__).with_name("benchmark_probe.py"))
+PROBE = str(Path(__file__).with_name("probe.py"))
 COLD, WARM, SEEN = "stock JIT, cold", "stock JIT, warm folder", "opcache, node has seen the job"
 MANY = 8
 

@@ -1,4 +1,4 @@
-"""What the benchmarks share."""
+"""Run and time commands, and print the times."""
 
 from __future__ import annotations
 
@@ -42,4 +42,4 @@ def triton_job(work: Path) -> tuple[str, str]:
     run(sys.executable, str(data / "make_libcuda.py"), str(work / "driver"))
     os.environ.update(STAND_IN_GPUS="9.0", LD_LIBRARY_PATH=str(work / "driver"))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(data), os.environ.get("PYTHONPATH")]))
-    return sys.executable, str(Path(__file__).with_name("benchmark_triton.py"))
+    return sys.executable, str(Path(__file__).with_name("triton_job.py"))

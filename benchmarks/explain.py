@@ -1,4 +1,4 @@
-"""`scripts/benchmark explain`."""
+"""`scripts/benchmark explain`: the time and memory of explaining logs of 1 GB."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmark_timing import OPCACHE, ROOT, show, timed
+from benchmarks.timing import OPCACHE, ROOT, show, timed
 
 SIZE = 10**9
 LOGS = ROOT / "tests/data/logs"

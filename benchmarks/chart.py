@@ -1,11 +1,9 @@
-#!/usr/bin/env python3
-"""Print the chart of docs/performance.md as SVG, from the start.json that each `benchmark start --keep` leaves."""
+"""`scripts/benchmark chart`: the chart of docs/performance.md."""
 
 from __future__ import annotations
 
 import json
 import math
-import sys
 from html import escape
 from pathlib import Path
 from statistics import median
@@ -18,13 +16,14 @@ def seconds(value: float) -> str:
     return f"{value * 1000:.3g} ms" if value < 0.9995 else f"{value:.3g} s"
 
 
-def main() -> None:
+def chart(files: list[Path]) -> None:
+    """Print the chart as SVG, from the start.json that each `scripts/benchmark start --keep` leaves."""
     shapes, y = [], 6
 
     def text(x: float, words: str, more: str = "") -> None:
         shapes.append(f'<text x="{x:.0f}" y="{y + 13}" {more}>{escape(words)}</text>')
 
-    for result in (json.loads(Path(path).read_text()) for path in sys.argv[1:]):
+    for result in (json.loads(file.read_text()) for file in files):
         text(6, result["title"], 'font-weight="bold"')
         for index, (title, _, _) in enumerate(PANELS.values()):
             text(LABELS + index * (WIDTH + GAP), f"{title} (log scale)", 'fill="#555"')
@@ -45,7 +44,3 @@ def main() -> None:
     size = f'width="{LABELS + 2 * (WIDTH + GAP)}" height="{y - 10}"'
     print(f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">')
     print(f'<rect {size} fill="white"/>', *shapes, "</svg>", sep="\n")
-
-
-if __name__ == "__main__":
-    main()

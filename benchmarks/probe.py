@@ -1,4 +1,4 @@
-"""One rank of `scripts/benchmark start`: benchmark_probe.py SIDE OUTPUT. It writes down the time of each part.
+"""One rank of `scripts/benchmark start`: probe.py SIDE OUTPUT. It writes down the time of each part.
 
 It loads cpu_adam, and then takes the example job's first step.
 """

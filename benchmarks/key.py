@@ -8,7 +8,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmark_timing import ROOT, run, show, timed
+from benchmarks.timing import ROOT, run, show, timed
 
 SOURCE = (
     '#include <boost/algorithm/string/trim.hpp>\nint f() { std::string s = " a "; boost::trim(s); return s.size(); }\n'
