@@ -18,7 +18,7 @@ _LISTS = ("store", "trusted_keys")
 
 
 class _Wrong(ValueError):
-    """What a value must be. The value is not to be shown, since it may hold a secret."""
+    """An invalid value that must not be shown, since it may hold a secret. The message says what is required."""
 
 
 class Settings(NamedTuple):
@@ -40,12 +40,12 @@ class Settings(NamedTuple):
 
     @property
     def scope(self) -> list[str]:
-        """Jobs share what lies in the node folder only if they agree on where it may come from."""
+        """Return the stores and trusted keys. Jobs share builds in the node folder only if they agree on these."""
         return [*(store.removeprefix(READ_ONLY) for store in self.store), *sorted(self.trusted_keys or ())]
 
 
 def resolve(given: Mapping[str, Any] | None = None, saved: Mapping[str, Any] | None = None) -> Settings:
-    """`given` holds the caller's arguments, with None for those left out."""
+    """Return the settings, with defaults. `given` holds the caller's arguments, with None for those left out."""
     values = chosen(given, saved)
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     values.setdefault("store", (os.path.abspath(os.path.join(cache, "opcache")),))
@@ -53,12 +53,12 @@ def resolve(given: Mapping[str, Any] | None = None, saved: Mapping[str, Any] | N
 
 
 def chosen(given: Mapping[str, Any] | None = None, saved: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """The settings that someone has made, without the defaults."""
+    """Return only the settings that the user has set, without the defaults."""
     from_environment: dict[str, Any] = {name: os.environ.get(variable(name)) or None for name in Settings._fields}
     for name in filter(from_environment.get, _LISTS):
         escaped = from_environment[name].replace("\\,", "\0").split(",")
         from_environment[name] = [part.strip().replace("\0", ",") for part in escaped if part.strip()]
-    # The settings file and the files of keys are read under the limit that is known by then.
+    # Set the time limit that is known so far, since it also bounds reading the settings file and key files.
     limit_waits(saved or {})
     values = {
         **checked(saved or {}, lambda name: f"the {name} saved by `opcache enable`"),
@@ -78,7 +78,7 @@ def require_tools_to_answer(settings: Settings) -> None:
 
 
 def limit_waits(values: Mapping[str, Any]) -> None:
-    """Bound each touch of a named path by `store_timeout`: that of its variable, or else that of these values."""
+    """Limit each access to a user-named path to `store_timeout`, from its variable or else from these values."""
     seconds = Settings(store=()).store_timeout
     for value in (values.get("store_timeout"), os.environ.get(variable("store_timeout"))):
         with suppress(ValueError):
@@ -91,7 +91,7 @@ def variable(name: str) -> str:
 
 
 def as_environment(values: Mapping[str, Any]) -> dict[str, str]:
-    """Variables that give a child process these settings, wherever it runs."""
+    """Return the environment variables that give a child process these settings, wherever it runs."""
 
     def item(text: str) -> str:
         is_bucket = text.removeprefix(READ_ONLY).startswith(S3)
@@ -103,7 +103,7 @@ def as_environment(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def checked(values: Mapping[str, Any], source: Callable[[str], str] = str, base: str = "") -> dict[str, Any]:
-    """Valid values, with paths made absolute from `base`. `source` says where a setting came from."""
+    """Return the validated values, with paths made absolute from `base`. `source` says where a setting came from."""
     result = {}
     for name, value in values.items():
         if value is not None:
@@ -156,7 +156,7 @@ def _store(value: Any, base: str) -> str:
 
 
 def _public_keys(value: Any, base: str) -> list[str]:
-    """A file's keys are read at once, so that a job and `enable` keep the keys themselves."""
+    """Return the keys in a value, or in the file that it names, so that a job and `enable` keep keys, not a path."""
     from opcache.model.public_keys import PREFIX, public_keys
 
     try:

@@ -2,7 +2,7 @@
 
 
 class OpcacheError(RuntimeError):
-    """Never an OSError: some callers of torch's `load` take that to mean "already built"."""
+    """The base error. Never an OSError: some callers of torch's `load` take that to mean "already built"."""
 
 
 class UsageError(OpcacheError):
@@ -38,7 +38,7 @@ class Gone(StoreError):
 
 
 class Refused(OpcacheError):
-    """An archive that was read is not to be used. `cause` is that of its verdict."""
+    """An archive was read, but must not be used. `cause` is the cause that its verdict gives."""
 
     cause: str
 
@@ -50,16 +50,16 @@ class Damaged(Refused):
 
 
 class NewerFormat(Refused):
-    """A later opcache wrote it, so it may well be whole."""
+    """A later opcache wrote the archive in a newer format, so it is unreadable but need not be damaged."""
 
     cause = "format"
 
 
 class Untrusted(Refused):
-    """None of the trusted keys has signed it."""
+    """None of the trusted keys has signed the archive."""
 
     cause = "untrusted"
 
 
 class Uncacheable(OpcacheError):
-    """No key would describe this build faithfully."""
+    """A build cannot be cached, because no key would describe it faithfully."""

@@ -22,7 +22,7 @@ class Mention(NamedTuple):
     """A feature that some code names."""
 
     feature: str
-    tested: bool  # by its macro, so the code may differ without it; else by an intrinsic
+    tested: bool  # True if named by its macro, so the code may differ without it; False if by an intrinsic
 
 
 def _x86(kernel: str, level: int, macro: str, intrinsics: str) -> Feature:
@@ -136,7 +136,7 @@ COMPANIONS = {
     "vpclmulqdq": "pclmul",
 }
 
-# The words that could be one of those names. Each starts with a literal, which makes the search of a file quick.
+# Patterns for words that could be a macro or an intrinsic. Each starts with a literal, so a file is searched quickly.
 _WORDS = {True: rb"_(?<!\w_)\w{4,}", False: rb"_(?<!\w_)_\w{4,}|v(?<!\wv)\w{4,}|sv(?<!\wsv)\w{3,}"}
 
 

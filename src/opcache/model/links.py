@@ -1,4 +1,4 @@
-"""Which library each `-l` resolves to, and whether a build was linked against that one.
+"""Check that a build was linked against the library that each `-l` resolves to here.
 
 This is matched like a node's hardware, and is not in the key. A node may have only the file that is needed at run
 time, with nothing for `-l` to resolve to, and it must still compute the builder's key.
@@ -37,7 +37,7 @@ def _difference(name: str, built: Link, here: Link, loads: Mapping[str, Sequence
         return (
             None if built.detail == here.detail else f"linked against a {name} with other symbols, or on another path"
         )
-    # The build does not say which file it was linked against, so only what it loads can tell.
+    # Judge by the libraries that the build loads, because it does not say which file it was linked against.
     if here.choice == STATIC:
         shared = next((library for library in loads if library.startswith(name)), None)
         return shared and f"linked against {shared}; here {name} is {STATIC}"

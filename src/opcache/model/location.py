@@ -21,8 +21,8 @@ class Bucket(NamedTuple):
 
     @classmethod
     def parse(cls, location: str) -> Bucket:
-        """Raises a ValueError that says what is wrong. It never quotes the location, which may hold a password."""
-        # A further `?` does as well as `&`, which would end the command in a launcher's shell line.
+        """Parse an S3 location, or raise a ValueError that does not quote it, since it may hold a password."""
+        # Accept `?` between options too, because `&` would end the command in a launcher's shell line.
         path, _, query = location.removeprefix(S3).partition("?")
         name, _, prefix = path.partition("/")
         pairs = (pair.partition("=") for pair in query.replace("?", "&").split("&") if pair)

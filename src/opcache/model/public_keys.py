@@ -16,7 +16,7 @@ def key_bytes(text: str) -> bytes:
 
 
 def public_keys(text: str) -> list[str]:
-    """One on each line; `#` starts a comment. A ValueError never quotes the text, which may be a secret by mistake."""
+    """Parse one key per line; `#` starts a comment. A ValueError never quotes the text, which may be a secret."""
     if "PRIVATE KEY" in text:
         raise ValueError("it is a private key; its public key is in the file that ends in .pub")
     keys = []

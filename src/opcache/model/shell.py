@@ -29,6 +29,6 @@ def joined(words: Iterable[str]) -> str:
 
 
 def _all_is_utf8() -> bool:
-    """Return whether a printed character has the bytes that it has in a file's name."""
+    """Return True if stdout, stderr and file names all use UTF-8, so that a printed name keeps its bytes."""
     streams = [getattr(stream, "encoding", None) or "utf-8" for stream in (sys.stdout, sys.stderr)]
     return all(name.lower().replace("-", "") == "utf8" for name in (*streams, sys.getfilesystemencoding()))

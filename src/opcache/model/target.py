@@ -19,7 +19,7 @@ _UNIFIED = ((7, 2), (8, 7))  # from CUDA 13.2 on, these do run an earlier minor 
 
 
 class Target(NamedTuple):
-    """In a build, None stands for "any": the code does not depend on that part of the hardware."""
+    """A CPU and a GPU. In a build, None stands for "any": the code does not depend on that part of the hardware."""
 
     cpu: str | None = None
     gpu: str | None = None
@@ -32,7 +32,7 @@ class Target(NamedTuple):
 
     @classmethod
     def of_label(cls, label: str) -> Target:
-        """The inverse of `label`. Whatever names no GPU is taken for a CPU level."""
+        """Parse the result of `label`. A label that names no GPU is taken for a CPU level."""
         cpu, _, last = label.replace("sm_", "sm").rpartition("_")
         gpus = [name if is_amd(name) else _dotted(name.removeprefix("sm")) for name in last.split("+")]
         if all(map(is_gpu, gpus)) and last.startswith(("sm", "gfx")):
@@ -40,7 +40,7 @@ class Target(NamedTuple):
         return cls(None if label == "any" else label)
 
     def serves(self, wanted: Target) -> bool:
-        """Whether a build for this target has the very level and GPU of `wanted`. A verdict judges the features."""
+        """Return True if this target has exactly the level and GPU of `wanted`. Features are left to the verdict."""
         same_level = self.cpu is None or level_of(self.cpu) == level_of(wanted.cpu or "")
         return same_level and self.gpu in (None, wanted.gpu)
 
@@ -56,9 +56,9 @@ def level_of(cpu: str) -> str:
 
 
 def cpu_label(level: str, features: Iterable[str]) -> str:
-    """Return the CPU of a build that uses these features.
+    """Return the CPU label of a build that uses these features, such as `x86-64-v3+aes`.
 
-    An opcache that knows no features takes the whole for a level that no node has, and so never loads the build.
+    An opcache that knows no features reads the label as a level that no node has, and so never loads the build.
     """
     label = "+".join([level, *sorted(features)])
     return label if len(label) <= _LONGEST_CPU else f"{label[:_LONGEST_CPU].rpartition('+')[0]}+{MORE_FEATURES}"
@@ -82,7 +82,7 @@ def is_amd(gpu: str) -> bool:
 
 
 def wavefront_size(amd_gpu: str) -> int:
-    """64 before gfx10."""
+    """Return an AMD GPU's wavefront size: 64 before gfx10, and 32 from then on."""
     return 64 if len(amd_gpu) == len("gfx90a") else 32
 
 
@@ -105,7 +105,7 @@ def is_gpu(text: str) -> bool:
 
 
 def gpu_distance(built: str, present: str, exact: bool, unified: bool = False) -> int | None:
-    """How many minor versions lie between a build's GPU and one that can run it; None if it cannot.
+    """Return how many minor versions newer the present GPU is than the build's, or None if it cannot run the build.
 
     `unified` says that CUDA is 13.2 or later.
     """

@@ -1,4 +1,4 @@
-"""Text on its way to a terminal."""
+"""Format text for a terminal."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a name from a store or a line from a log cannot drive the terminal."""
+    """Escape control characters, so that a name from a store or a line from a log cannot control the terminal."""
     return "".join(c if c.isprintable() or c in "\n\t" else c.encode("unicode_escape").decode() for c in text)
 
 
@@ -20,7 +20,7 @@ def count(number: int, noun: str, plural: str | None = None) -> str:
 
 
 def suggestion(word: str, choices: Sequence[str]) -> str:
-    """A sentence, with a space before it, that names the nearest choices, or all of them if none is near."""
+    """Return a sentence, with a space before it, that names the nearest choices, or all of them if none is near."""
     from difflib import get_close_matches
 
     plain = {choice.lower().replace("-", "_"): choice for choice in choices}

@@ -1,1 +1,1 @@
-"""What any C, C++ or CUDA build is made from: its flags, the files that it includes and links, and its commands."""
+"""Find the inputs of a C, C++ or CUDA build: its flags, the files that it includes and links, and its commands."""

@@ -1,4 +1,4 @@
-"""What one source file asks the preprocessor and the assembler to read."""
+"""Find the files that one source file asks the preprocessor and the assembler to read."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def assembled(code: bytes) -> list[str]:
 
 
 def skim(data: bytes) -> Iterator[tuple[str, str]]:
-    """Yield the same as `scan`, ten times as fast, by taking a directive in a comment for a real one."""
+    """Yield the includes that `scan` finds, and also those inside comments. This is ten times as fast."""
     found = {*re.findall(b"#" + _INCLUDE + _NAME, data), *re.findall(_TEST + _NAME, data)}
     yield from starmap(_named, found)
     yield from ((ASSEMBLED, name) for name in assembled(data) if name)

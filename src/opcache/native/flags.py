@@ -1,4 +1,4 @@
-"""An extension's flags, split into what the key holds as text and the files and folders that they name."""
+"""Split an extension's flags into the text that goes into the key, and the files and folders that they name."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FOLDER_OPTIONS = {
     "-L": "-L",
 }
 _HEADER_OPTIONS = {"--pre-include": "-include", "-include": "-include", "-imacros": "-imacros"}
-# Their values end up in the binary as they are, or name no file.
+# Options that are kept as text, because their values end up in the binary as they are, or name no file.
 _LITERAL = ("-D", "-U", "-l", "-Wl,-rpath", "-Wl,-R", "-Wl,--rpath", "-Wl,-soname")
 _SHELL = re.compile(r"`|\$\$(?!ORIGIN|\{ORIGIN)")
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
@@ -35,7 +35,7 @@ _INNER_FOLDER = r"(?<=[,= ])(-[IL],?|-isystem[, ]|-iquote[, ]|-idirafter[, ])([^
 
 
 def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
-    """The arguments that a compiler would get, with paths made absolute. torch joins flags and runs them in `base`."""
+    """Return the arguments that a compiler would get, with absolute paths. torch joins flags and runs in `base`."""
     line = " ".join(str(flag).strip() for flag in flags or ())
     try:
         words = list(_expanded(shlex.split(line), base))
@@ -61,11 +61,11 @@ def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
 
 
 class Flags:
-    """One list of absolute `words_of`."""
+    """One list of flags from `words_of`, parsed into its folders, files, libraries and remaining text."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self.folders: dict[str, list[str]] = {option: [] for option in (*_FOLDER_OPTIONS.values(), "-Wa,-I")}
-        # Folders that are passed on. nvcc puts those of -Xcompiler before its own, and gcc those of -Wp after.
+        # Folders in forwarded flags. nvcc puts those of -Xcompiler before its own, and gcc those of -Wp after.
         self.first: dict[str, list[str]] = {option: [] for option in self.folders}
         self.last: dict[str, list[str]] = {option: [] for option in self.folders}
         self.headers: list[str] = []  # included before the source
@@ -99,7 +99,7 @@ class Flags:
         self._add_libraries(words)
 
     def _add_inner_folders(self, word: str, folders: dict[str, list[str]]) -> None:
-        """Note the folders among flags that are passed on, as in -Wp,-I/folder."""
+        """Add the folders named in flags that are forwarded to another program, as in -Wp,-I/folder."""
         for inner, folder, _, long in re.findall(_INNER_FOLDER, word):
             option = "-Wa,-I" if word.startswith("-Wa,") else inner.rstrip(", ") or "-I"
             folders[option] += [] if option == "-L" else [folder or long]
@@ -137,7 +137,7 @@ def _matches_files(pattern: str, base: str) -> bool:
 
 
 def _expanded(words: Sequence[str], base: str) -> Iterator[str]:
-    """With the words of each response file in its place: they may name files, or the builder's own CPU."""
+    """Yield the words with response files expanded, because those may name files or the builder's own CPU."""
     for word in words:
         path = os.path.join(base, word[1:])
         if word.startswith("@") and os.path.isfile(path):
@@ -147,7 +147,7 @@ def _expanded(words: Sequence[str], base: str) -> Iterator[str]:
 
 
 def _parsed(words: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Each option that takes a path, with that path; each other word, with an empty option."""
+    """Yield (option, path) for each option that takes a path, and ("", word) for any other word."""
     options, remaining = {**_FOLDER_OPTIONS, **_HEADER_OPTIONS}, iter(words)
     for word in remaining:
         spelling = next((option for option in options if word.startswith(option)), None)

@@ -27,7 +27,7 @@ _ADDED_TO_A_TOOLKIT = (
     r"(lib)?(\w+dx\b|cudnn_frontend|cudss|cusparseLt|cutensor|cutlass|cute$|cuquantum|custatevec|nvcomp|nvshmem"
     r"|NvInfer|(cudnn|nccl)\w*\.h$)"
 )
-# A name that is missing here only makes a miss on a node without the toolkit.
+# A toolkit's own headers and libraries. A name that is missing here only causes a miss on a node without the toolkit.
 _TOOLKIT_NAMES = (
     r"(cccl|cooperative_groups|crt|cub|cuda|nv|nvfunctional|nvtx3|thrust|Openacc|Openmp)"
     r"|(cooperative_groups|mma|cuComplex|cudalibxt|cudart_platform|fatbinary_section|nv_decode|nvblas|nvFatbin|nvJitLink"

@@ -1,4 +1,4 @@
-"""The user's files that a source may include, found the way a compiler would find them, but without one.
+"""Find the user's files that a source may include, as a compiler would, but without running one.
 
 Conditions are not evaluated, so this finds too much rather than too little. The compiler's own list of what it read
 audits the result before a build is published.
@@ -29,7 +29,7 @@ _TOOLCHAIN_NAMES = frozenset(
     "endian.h errno.h features.h float.h limits.h locale.h math.h memory.h omp.h pthread.h sched.h signal.h stddef.h "
     "stdint.h stdio.h stdlib.h string.h strings.h time.h unistd.h wchar.h version cuda.h cuda_runtime.h".split()
 )
-# More of them, which are added only if nothing else has reached them. That leaves stored keys as they are.
+# More such headers. They are added only if no include has reached them, so that stored keys do not change.
 _STANDARD_HEADERS = (
     "algorithm any array atomic bit bitset cassert cctype cerrno cfenv cfloat charconv chrono cinttypes ciso646 "
     "climits clocale cmath compare complex concepts condition_variable csignal cstdarg cstddef cstdint cstdio cstdlib "
@@ -101,7 +101,7 @@ class Closure:
         return source
 
     def add_folders(self, search: SearchPath, forced: Sequence[str]) -> None:
-        """Add all that a source which is not known here could include."""
+        """Add every file in the search path that a source could include, for a source whose text is not known."""
         for header in forced:
             self._reach("", header, search.matches(header, [*search.quoted, *search.angled]), search)
         self._reach_computed("", [], search)
@@ -174,7 +174,7 @@ class Closure:
                 self._note_roles("", search)
 
     def _note_roles(self, beside: str, search: SearchPath) -> None:
-        """Note which listings a computed <name> can reach. That matters if it may be absent, or is there twice."""
+        """Note which listings a computed <name> can reach. That matters if the file may be absent, or exists twice."""
         for folders in ([beside], search.quoted, search.angled):
             indices = [self._listed[folder, search] for folder in folders if (folder, search) in self._listed]
             self._edges.append(["listings", *(str(len(self._listings[index])) for index in indices)])
@@ -184,13 +184,13 @@ class Closure:
         return {name for index in indices for name, _ in self._listings[index]}
 
     def _is_large(self, folder: str, search: SearchPath) -> bool:
-        """Return True for a folder that is taken whole. The first call adds its files."""
+        """Return True for a folder so large that all of its code goes into the key. The first call adds its files."""
         if (folder, search) not in self._large:
             tree = large_tree(self._node_folder, folder)
             self._large[folder, search] = tree is not None
             if tree:
                 label = self._large_labels.get(folder) or self._add_tree(folder, tree.digests, search)
-                # Its place in the search decides whose file a name leads to.
+                # Add the folder's position in the search, because that decides which file a name resolves to.
                 named = search.own([*search.quoted, *search.angled])
                 self._edges.append([label, f"{named.index(folder)}/{len(search.quoted)}" if folder in named else ""])
                 for parent, style, name in tree.outside:
@@ -211,7 +211,7 @@ class Closure:
         return label
 
     def _reach_assembled(self, origin: str, beside: str, name: str, search: SearchPath) -> None:
-        """The assembler looks in the folder that it runs in, and then in those of -I, but not beside the source."""
+        """Add a file that the assembler reads. It searches its working folder, then -I's, but not the source's."""
         if not name:
             raise Uncacheable(f"{self.paths[origin]} has the assembler read a file whose name comes from a macro")
         path = next(search.matches(name, [*filter(None, [self._build_directory]), *search.assembler]), None)

@@ -1,4 +1,4 @@
-"""Which libraries an extension's flags make the linker choose."""
+"""Find the libraries that an extension's flags make the linker choose."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from opcache.model.links import STATIC, SYSTEM, Link
 from opcache.native.flags import Flags
 from opcache.native.folders import is_system, is_users_file
 
-# These come with the compiler or the GPU's driver, and each has one name wherever the linker finds it.
+# Libraries to skip: they come with the compiler or the GPU's driver, and have one name wherever the linker finds them.
 _RUNTIMES = frozenset("c m dl rt pthread util atomic gcc_s stdc++ gomp cuda nvidia-ml".split())
 _LINKERS_OWN = (f"/usr/lib/{os.uname().machine}-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib")
 _MAX_SCRIPT_BYTES = 2**16
@@ -34,7 +34,7 @@ class Libraries:
                 self._choose(name, may_be_shared)
             for path in filter(is_users_file, flags.shared_libraries):
                 self._add_shared(path, path, "")
-        # Where several could define a symbol, what each one exports decides which of them it comes from.
+        # If several inputs could define a symbol, add each library's exports, since they decide where it comes from.
         if self.files or sum(link.choice != SYSTEM for link in self.links.values()) > 1 or any(f.files for f in lists):
             for name, symbols in self._symbols.items():
                 self.links[name] = self.links[name]._replace(detail=f"{self.links[name].detail} {symbols}")
@@ -61,14 +61,14 @@ class Libraries:
             return None
         folder, name = users[0]
         if ".so" in name:
-            # The compiler's own folders may come before those of LIBRARY_PATH.
+            # Note if it was found through LIBRARY_PATH, because the compiler's own folders may come before that.
             self._add_shared(f"{folder}/{name}", name, "" if folder in self._named else "LIBRARY_PATH")
         else:
             self.links[names[0]] = Link(STATIC)
         return None if ".so" in name else f"{folder}/{name}"
 
     def _add_shared(self, path: str, spelled: str, route: str) -> None:
-        """Note the library's interface alone. Its code is read at run time, so rebuilding it is no miss."""
+        """Note only the library's interface. Its code is loaded at run time, so rebuilding it causes no miss."""
         from opcache.host.elf import interface
 
         if path in self.files or path in self.shared:
@@ -83,7 +83,7 @@ class Libraries:
             self._add_script(path)
 
     def _add_script(self, path: str) -> None:
-        """A `.so` file may be a script such as `INPUT(libdep.so.2 -lmore)`."""
+        """Add a `.so` file that is a linker script, such as `INPUT(libdep.so.2 -lmore)`, and the files it names."""
         if os.path.getsize(path) > _MAX_SCRIPT_BYTES:
             raise Uncacheable(f"it links {path}, which is no shared library that opcache can read")
         self.files.append(path)

@@ -1,4 +1,4 @@
-"""Where a compiler looks for a header, and which of those folders are the user's."""
+"""Work out where a compiler looks for a header, and which of those folders are the user's."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class SearchPath(NamedTuple):
         return not any(path.startswith(f"{top}/") and is_toolkits(path[len(top) + 1 :]) for top in self.with_toolkit)
 
     def own(self, folders: Iterable[str]) -> list[str]:
-        """Return these folders, less the toolkits."""
+        """Return these folders, without those of a GPU toolkit."""
         return [folder for folder in folders if folder not in self.toolkits]
 
     def matches(self, name: str, folders: Sequence[str], every: bool = False) -> Iterator[str]:
@@ -49,7 +49,7 @@ class SearchPath(NamedTuple):
 
 
 class Search:
-    """The search that some lists of flags, in the order of the command line, and the variables give."""
+    """The header search order that results from lists of flags, in command-line order, and environment variables."""
 
     def __init__(self, lists: Sequence[Flags], variables: Mapping[str, str]) -> None:
         direct = [*(flags.first for flags in lists), *(flags.folders for flags in lists)]
@@ -72,9 +72,9 @@ class Search:
         self.path = SearchPath(quoted, angled, mixed, toolkits, tuple(for_assembler))
 
     def outranked(self, paths: Mapping[str, str]) -> Iterator[str]:
-        """Yield the labels of the files in whose place the compiler may read the toolchain's of the same name.
+        """Yield the labels of the user's files that a toolchain header of the same name may shadow.
 
-        With the flags in another order it would read the user's, and the files alone do not tell the two builds apart.
+        With the flags in another order the user's file would be read, and the files alone would not show that change.
         """
         earlier: list[str] = []
         for folder in self._order:

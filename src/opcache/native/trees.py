@@ -1,4 +1,4 @@
-"""The code files under a folder: all that a computed #include may reach there."""
+"""List the code files under a folder, which are all that a computed #include may reach there."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ _CODE = frozenset("h hh hp hpp hxx h++ cuh inc inl def ipp tpp tcc txx c cc cpp 
 
 
 class LargeTree(NamedTuple):
-    """A folder with more than MAX_PAIRS within itself. All of its code files are in the key, and none is followed."""
+    """A folder whose own files make over MAX_PAIRS pairs. All its code files are in the key, and none is followed."""
 
     digests: dict[str, Digest]  # by the name under the folder
     outside: list[tuple[str, str, str]]  # the subfolder, style and name of each include that is none of those files
 
 
 def large_tree(node_folder: str | None, folder: str) -> LargeTree | None:
-    """Return None for a smaller folder. The answer is remembered until something under the folder changes."""
+    """Return the folder as a LargeTree, or None if it is smaller. The result is cached until the folder changes."""
 
     def survey(path_of: Callable[[str], str]) -> LargeTree | None:
         names = list(code_under(folder, path_of))
@@ -51,7 +51,7 @@ def large_tree(node_folder: str | None, folder: str) -> LargeTree | None:
 
 
 def code_under(root: str, before_listing: Callable[[str], object] = str) -> Iterator[str]:
-    """Yield the names of what looks like code. A project's logs and checkpoints change all the time."""
+    """Yield the names of code files only, because a project's logs and checkpoints change all the time."""
     pending, visited, files = [""], set(), 0
     while pending:
         prefix = pending.pop()
@@ -61,7 +61,7 @@ def code_under(root: str, before_listing: Callable[[str], object] = str) -> Iter
             entries = sorted(os.scandir(f"{root}/{prefix}"), key=lambda entry: entry.name)
         except OSError:
             continue
-        # Only a link takes a call to tell what it is, and that call can fail.
+        # Use os.path for a link: only a link needs a system call to tell its type, and that call can fail.
         names = [one.name for one in entries if (os.path.isfile(one) if one.is_symlink() else one.is_file())]
         folders = [one.name for one in entries if (os.path.isdir(one) if one.is_symlink() else one.is_dir())]
         if (status.st_dev, status.st_ino) in visited or "pyvenv.cfg" in names or "conda-meta" in folders:

@@ -1,4 +1,4 @@
-"""Whoever may use a folder store may use all of it, and nobody else, whatever a writer's umask and group."""
+"""Give new files the store root's group, mode and ACL, so that a writer's umask and group do not change access."""
 
 from __future__ import annotations
 
@@ -25,10 +25,10 @@ class Access(NamedTuple):
         return cls(status.st_uid, status.st_gid, status.st_mode, acl)
 
     def give(self, descriptor: int, bits: int) -> None:
-        """As far as the mount and this user's groups allow."""
+        """Give an open file this owner, group, ACL and mode (within `bits`), as far as the mount and user allow."""
         with suppress(OSError):
             os.fchown(descriptor, self.owner if os.geteuid() == 0 else -1, self.group)
-        # The group's bits mean something else for another group. With an ACL, they are no more than its mask.
+        # Give a different group no more than everyone else has. With an ACL, the group's bits are only its mask.
         mode = self.mode & ~0o070 | self.mode & (self.mode & 0o007) << 3
         with suppress(OSError):
             same_group = os.fstat(descriptor).st_gid == self.group
@@ -40,7 +40,7 @@ class Access(NamedTuple):
             os.fchmod(descriptor, mode & bits)
 
     def _acl_for_another_group(self, acl: bytes) -> bytes:
-        """The store's group is named in it instead, and the file's own counts as everyone else."""
+        """Return the ACL with the store's group as a named entry, and the file's group limited to others' rights."""
         entries = list(_ENTRY.iter_unpack(acl[4:]))
         named = [(_NAMED_GROUP, may, self.group) for tag, may, _ in entries if tag == _OWN_GROUP]
         kept = [(tag, may & self.mode if tag == _OWN_GROUP else may, who) for tag, may, who in entries]

@@ -30,9 +30,9 @@ def copy(
     every: bool,
     dry_run: bool,
 ) -> Iterator[Copy]:
-    """A bundle is copied only if all its builds are. Trouble with the destination ends it all, and is raised.
+    """Copy builds and yield each result. A bundle is copied only if all its builds are. Destination errors raise.
 
-    Unless `every` build is wanted, one that is not trusted is no failure, since another may serve in its place.
+    Unless `every` build is wanted, an untrusted one is skipped rather than failed, since another may serve instead.
     """
     there = {stored.build: stored for stored in builds_in(destination)}
     arrived: set[Build] = set()

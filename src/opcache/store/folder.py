@@ -19,7 +19,7 @@ from opcache.store.protocol import File
 
 T = TypeVar("T")
 _FOLDERS_IN_A_PAGE = 50
-# Before each further attempt. They outlast the few seconds for which an NFS client believes in a removed folder.
+# Seconds to pause before each retry. In total they outlast the few seconds that an NFS client caches a removed folder.
 _PAUSES = (0, 0.05, 0.2, 0.5, 1, 2, 2)
 _NOT_THERE = (FileNotFoundError, NotADirectoryError)
 
@@ -52,7 +52,7 @@ class FolderStore:
     def read(self, path: str, most: int) -> bytes:
         def reading(whole_path: str) -> bytes:
             try:
-                # Without O_NONBLOCK, a pipe that bears an archive's name would never open.
+                # Use O_NONBLOCK, or opening a pipe that has an archive's name would block for ever.
                 with open(whole_path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK)) as file:
                     status = os.fstat(file.fileno())
                     if not stat.S_ISREG(status.st_mode):
@@ -64,7 +64,7 @@ class FolderStore:
         return self._retrying("read", reading, f"{self.location}/{path}")
 
     def create(self, path: str, data: bytes) -> bool:
-        # A folder can vanish at any step, since removing a build removes the folders that it leaves empty.
+        # Retry on ENOENT: a folder can vanish at any step, since removing a build removes the folders it leaves empty.
         return self._retrying("write to", self._create, path, data, also=errno.ENOENT)
 
     def delete(self, path: str) -> None:
@@ -90,11 +90,11 @@ class FolderStore:
         return None if os.access(folder, os.W_OK | os.X_OK) else f"{folder} is not writable"
 
     def _nothing_there(self) -> tuple[type[OSError], ...]:
-        """The errors that mean no more than that. A store that is itself a file is a fault."""
+        """Return the errors that only mean a missing folder. There are none if the store is a file: that is a fault."""
         return () if os.path.isfile(self.location) else _NOT_THERE
 
     def _list(self, folder: str) -> tuple[list[File], list[str]]:
-        """A link to a folder is not followed, so that `gc` cannot be led out of the store."""
+        """Return a folder's files and subfolders. Links to folders are skipped, so `gc` cannot leave the store."""
         try:
             with os.scandir(f"{self.location}/{folder}") as scanned:
                 entries = sorted(scanned, key=lambda entry: entry.name)
@@ -125,7 +125,7 @@ class FolderStore:
         final, staged = f"{folder}/{base}", f"{folder}/{temporary_name()}"
         try:
             with open(staged, "xb") as file:
-                # Refreshing a file's age takes write access. Where the folder is sticky, that would be a new power.
+                # Let others write, to refresh the file's age, except in a sticky store, where they cannot replace it.
                 root.give(file.fileno(), 0o644 if root.mode & stat.S_ISVTX else 0o666)
                 file.write(data)
                 file.flush()
@@ -136,7 +136,7 @@ class FolderStore:
                 os.unlink(staged)
 
     def _retrying(self, verb: str, call: Callable[..., T], *arguments: object, also: int | None = None) -> T:
-        """ESTALE means that another client has removed or replaced a file, and a new look-up will tell which."""
+        """Call, and retry on ESTALE or `also`. After ESTALE, a new look-up finds the file removed or replaced."""
         pauses = iter(_PAUSES)
         while True:
             try:
@@ -151,7 +151,7 @@ class FolderStore:
 
 
 def _make_folder(parent: str, name: str, root: Access) -> None:
-    """It appears with its permissions, or else a user killed halfway would lock all others out of it."""
+    """Make a folder and its permissions atomically, so that a writer killed halfway does not lock others out."""
     staged = f"{parent}/{temporary_name()}"
     os.mkdir(staged)
     try:
@@ -160,7 +160,7 @@ def _make_folder(parent: str, name: str, root: Access) -> None:
     except OSError:
         with suppress(OSError):
             os.rmdir(staged)
-        with suppress(FileExistsError):  # someone was first, or this file system renames no folders
+        with suppress(FileExistsError):  # another writer made it first, or this file system renames no folders
             os.mkdir(f"{parent}/{name}")
             root.give_folder(f"{parent}/{name}")
 

@@ -1,9 +1,9 @@
-"""What opcache puts in a store. A file whose path fits none of these forms is not opcache's, and is left alone.
+"""The paths of opcache's files in a store. A file with any other form of path is not opcache's, and is left alone.
 
 v1/<kind>/<name>/<key>/<target>-<digest>.zip             a build
 v1/<kind>/<name>/<key>/<count>-<key>-<digest>.pointer    this key is in that bundle, of so many builds
-v1/<kind>/<name>/<key>/<target>.<beat>.claim             a node is building this
-v1/.../.<random>.tmp                                     on its way to a name
+v1/<kind>/<name>/<key>/<target>.<beat>.claim             a lease: a node is building this
+v1/.../.<random>.tmp                                     a file or folder that is still being written
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from opcache.model.request import Digest
 from opcache.store.protocol import File, Store, files_in
 
 BUNDLE, BUNDLE_NAME = "bundle", "triton"  # the kind and the name of a build whose files are other builds
-_REFRESH_SECONDS = 86_400  # a younger build is not worth a write from each node
+_REFRESH_SECONDS = 86_400  # refresh only older builds, to spare a write from each node
 _DIGEST, _TARGET = "[0-9a-f]{64}", r"\w[\w.+-]*"
 _FOLDER = rf"{ROOT}/[\w%-]+/[\w%-]+/{_DIGEST}"
 _BUILD = re.compile(rf"({_FOLDER})/({_TARGET})-({_DIGEST})\.zip", re.ASCII)
@@ -48,7 +48,7 @@ def builds_among(files: Iterable[File]) -> Iterator[Stored]:
 
 
 def builds_in(store: Store, folder: str = ROOT) -> Iterator[Stored]:
-    """Every build in a store, or under a kind, a name or a key."""
+    """Yield every build in a store, or under a kind, a name or a key."""
     return builds_among(files_in(store, folder))
 
 
@@ -67,7 +67,7 @@ def pointer_path(member: Build, bundle: Build, members: int) -> str:
 
 
 def pointer_at(path: str) -> tuple[int, Build] | None:
-    """The size of the bundle that it points to, and the bundle."""
+    """Return the number of builds in a pointer's bundle, and that bundle; None if the path is no pointer."""
     found = _POINTER.fullmatch(path)
     return (int(found[1]), Build(folder_of(BUNDLE, BUNDLE_NAME, found[2]), "any", Digest(found[3]))) if found else None
 
@@ -77,7 +77,7 @@ def lease_path(folder: str, target: str, beat: int) -> str:
 
 
 def lease_at(path: str) -> tuple[str, int] | None:
-    """Its target, and its beat."""
+    """Return a lease's target and its beat (the number of its renewal); None if the path is no lease."""
     found = _LEASE.fullmatch(path)
     return (found[1], int(found[2])) if found else None
 
@@ -91,7 +91,7 @@ def is_temporary(path: str) -> bool:
 
 
 def remarks_on(store: Store) -> list[str]:
-    """Why a store may seem to have less in it than its user expects."""
+    """Return messages that explain why a store may seem to hold less than its user expects."""
     names = store.names("", 1000)
     if not names and store.absent():
         return [f"the store {store.location} does not exist"]

@@ -1,7 +1,7 @@
 """Leases: a node tells the others that it is building something, so that they wait for it and do not build it too.
 
-They only save work. A lease is a file that its holder renews under the next number; a name, unlike a time, gets past
-an NFS client's caches and needs no common clock. Trouble with a store means no more than that everyone builds.
+A lease is a file that its holder renews under the next number, because a new name, unlike a new time, gets past an
+NFS client's caches and needs no common clock. Leases only save work: if the store fails, every node builds.
 """
 
 from __future__ import annotations
@@ -19,15 +19,15 @@ from opcache.store.layout import lease_at, lease_path
 from opcache.store.protocol import Store, files_in
 
 BEAT_SECONDS = 4.0
-SILENT_BEATS = 5  # and then the holder counts as dead
-_ANCIENT_SECONDS = 900  # more than any two clocks of a cluster differ
+SILENT_BEATS = 5  # the holder counts as dead after missing this many renewals
+_ANCIENT_SECONDS = 900  # a lease this old is dead, since no two clocks of a cluster differ by so much
 
 
 @contextmanager
 def lease(store: Store, folder: str, target: str, seconds: float, announce: Callable[[str], None]) -> Iterator[None]:
-    """Run the block as the one builder, or when another has finished or failed, or when `seconds` have passed.
+    """Run the block with the lease held, or without it once its holder has finished or failed, or after `seconds`.
 
-    `announce` is told once who is being waited for.
+    `announce` is called once, with the process and node that hold the lease.
     """
     contest, beat = _Contest(store, folder, target), None
     with suppress(StoreError):
@@ -42,7 +42,7 @@ def lease(store: Store, folder: str, target: str, seconds: float, announce: Call
         yield
     finally:
         done.set()
-        keeper.join()  # each call to a store is bounded
+        keeper.join()  # this cannot hang, since each call to a store is bounded
 
 
 class _Contest:
@@ -51,7 +51,7 @@ class _Contest:
         self._signature = json.dumps([os.uname().nodename, os.getpid(), _process_table()]).encode()
 
     def enter(self, seconds: float, announce: Callable[[str], None]) -> int | None:
-        """The number of our lease, if we are to build as its holder."""
+        """Wait for the lease, and return its number if we took it. Return None if it was released or time is up."""
         start, announced, empty_looks = time.monotonic(), False, 0
         watched, since, holder = None, start, []
         while (now := time.monotonic()) - start < seconds:
@@ -59,7 +59,7 @@ class _Contest:
             if not beats:
                 if watched is None and self._take(0):
                     return 0
-                # A listing can miss a lease that is being renewed, so one look is not enough.
+                # List twice before taking the lease as released, because a listing can miss one that is being renewed.
                 empty_looks += 1
                 if empty_looks > 1:
                     return None
@@ -82,7 +82,7 @@ class _Contest:
             while not done.wait(BEAT_SECONDS):
                 renewed = self._store.create(self._path(beat + 1), self._signature)
                 self._store.delete(self._path(beat))
-                if not renewed:  # another has taken us for dead
+                if not renewed:  # another process took us for dead, and has taken the lease over
                     return
                 beat += 1
             self._store.delete(self._path(beat))
@@ -91,7 +91,7 @@ class _Contest:
         if not self._store.create(self._path(beat), self._signature):
             return False
         beats = self._beats()
-        won = max(beats, default=beat) <= beat  # or else a holder had used this number, and moved on
+        won = max(beats, default=beat) <= beat  # a higher number means that the holder has renewed past ours
         for lost in [other for other in beats if other < beat] if won else [beat]:
             self._store.delete(self._path(lost))
         return won
@@ -111,14 +111,14 @@ class _Contest:
 
 
 def _process_table() -> str | None:
-    """The same for two processes only if a process id means the same to both."""
+    """Return an id of this boot and pid namespace. A pid means the same only to processes that share this id."""
     with suppress(OSError):
         return f"{read_bytes('/proc/sys/kernel/random/boot_id').decode().strip()} {os.readlink('/proc/self/ns/pid')}"
     return None
 
 
 def _has_died(holder: list[object]) -> bool:
-    """Known only of a process on this node."""
+    """Return True if the holder is known to be dead, which can be checked only for a process on this node."""
     if not holder or holder[2] is None or holder[2] != _process_table() or not isinstance(holder[1], int):
         return False
     try:
@@ -126,5 +126,5 @@ def _has_died(holder: list[object]) -> bool:
         return read_bytes(f"/proc/{holder[1]}/stat").rpartition(b") ")[2].startswith(b"Z")
     except ProcessLookupError:
         return True
-    except (OSError, OverflowError):  # another user's
+    except (OSError, OverflowError):  # it is another user's process
         return False

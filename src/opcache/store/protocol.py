@@ -1,4 +1,4 @@
-"""What a folder, a bucket and a single file have in common."""
+"""The interface that a folder, a bucket and a single file each implement."""
 
 from __future__ import annotations
 
@@ -13,34 +13,34 @@ class File(NamedTuple):
 
 
 class Store(Protocol):
-    """Nothing under a path is ever overwritten. Each method raises StoreError when the store fails."""
+    """A set of files that are never overwritten. Each method raises StoreError when the store fails."""
 
-    location: str  # for people
-    workers: int  # how many calls at once pay off
+    location: str  # shown in messages
+    workers: int  # how many calls are worth making in parallel
 
     def names(self, folder: str, most: int) -> Sequence[str]:
-        """The first names directly in a folder; nothing if there is no such folder."""
+        """Return up to `most` names directly in a folder, or none if the folder does not exist."""
 
     def pages(self, folder: str) -> Iterator[Sequence[File]]:
-        """All files beneath a folder, in steps that each take a moment however large the store is."""
+        """Yield all files beneath a folder, in pages that are each quick to list however large the store is."""
 
     def read(self, path: str, most: int) -> bytes:
-        """A file's first `most` bytes. Raises Gone if it is not there."""
+        """Return a file's first `most` bytes. Raise Gone if it is not there."""
 
     def create(self, path: str, data: bytes) -> bool:
         """Add a file, or return False if it is there. A reader sees all of it or none, even if this process dies."""
 
     def delete(self, path: str) -> None:
-        """A file that is gone already is no error."""
+        """Delete a file. It is no error if the file is already gone."""
 
     def touch(self, path: str) -> None:
         """Set a file's time to now."""
 
     def unwritable(self) -> str | None:
-        """Why this user may not write to it."""
+        """Return why this user may not write to the store, or None if they may."""
 
     def absent(self) -> bool:
-        """Whether the store itself has yet to be made."""
+        """Return True if the store itself does not exist yet."""
 
 
 def files_in(store: Store, folder: str) -> Iterator[File]:

@@ -1,4 +1,4 @@
-"""Decide what leaves a store, and remove it. Running jobs do not mind: they load from their nodes' own copies."""
+"""Choose what to remove from a store, and remove it. Running jobs are safe: they load their nodes' own copies."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Limits(NamedTuple):
     size: int | None = None  # bytes in all
 
     def excess(self, items: Iterable[tuple[T, int, float]], beside: int = 0) -> dict[T, str]:
-        """Which of these things, each with its size and last use, are to go, and why. `beside` bytes stay anyway."""
+        """Return which of these (item, size, last use) to remove, and why. `beside` more bytes are kept anyway."""
         oldest_first = sorted(items, key=lambda item: item[2])
         total, going = beside + sum(size for _, size, _ in oldest_first), {}
         for item, size, used in oldest_first:
@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
 
 class Inventory:
-    """All that is opcache's in a store, from one listing."""
+    """All of opcache's files in a store, from one listing."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -48,7 +48,7 @@ class Inventory:
         self._members = dict(zip(bundles, in_parallel(self._members_of, bundles, store.workers)))
 
     def beyond(self, limits: Limits, keep: Callable[[Build], bool]) -> dict[Build, str]:
-        """The least recently used builds. Fetching a bundle counts as using its builds."""
+        """Return the least recently used builds over the limits, and why. Fetching a bundle uses all its builds."""
         used = {build: stored.used for build, stored in self.builds.items()}
         kept = set(filter(keep, self.builds))
         for bundle, members in self._members.items():
@@ -61,7 +61,7 @@ class Inventory:
         return limits.excess(((build, self.builds[build].size, used[build]) for build in candidates), beside)
 
     def with_bundles(self, going: Mapping[Build, str]) -> dict[Build, str]:
-        """Those builds, and before them the bundles that would go on serving one that has left the store."""
+        """Return these builds, preceded by the bundles that would otherwise go on serving a removed build."""
         bundles = (
             bundle
             for bundle, members in self._members.items()
@@ -73,7 +73,7 @@ class Inventory:
         return [file for file in self._files if (pointer := pointer_at(file.path)) and pointer[1] in going]
 
     def abandoned(self, now: float) -> list[File]:
-        """What killed writers and builders left behind, and pointers that lead nowhere."""
+        """Return the temporary files and leases of killed processes, and the pointers to missing bundles."""
 
         def is_leftover(path: str) -> bool:
             pointer = pointer_at(path)
@@ -95,7 +95,7 @@ class Removal(NamedTuple):
 
 
 def remove(inventory: Inventory, builds: Mapping[Build, str], dry_run: bool) -> list[Removal]:
-    """Those builds, their bundles, and the pointers to these."""
+    """Remove these builds, the bundles that hold them, and the pointers to those bundles."""
     going = inventory.with_bundles(builds)
     paths = [*(build.path for build in going), *(file.path for file in inventory.pointers_to(going))]
     errors = list(delete_each(inventory.store, paths, dry_run))
@@ -103,7 +103,7 @@ def remove(inventory: Inventory, builds: Mapping[Build, str], dry_run: bool) -> 
 
 
 def delete_each(store: Store, paths: Sequence[str], dry_run: bool) -> Iterator[str | None]:
-    """For each, why it could not be removed. Another user's file in a sticky folder does not stop the rest."""
+    """Delete each path, and yield its error or None. Another user's file in a sticky folder does not stop the rest."""
 
     def delete(path: str) -> str | None:
         try:

@@ -20,9 +20,9 @@ from opcache.store.protocol import File
 
 T = TypeVar("T")
 _CONNECT_SECONDS, _READ_SECONDS, _ATTEMPTS = 5, 20, 5
-_TRANSFERS = 3  # botocore does not try again once a body has begun
+_TRANSFERS = 3  # attempts at a download, since botocore does not retry once a body has begun
 _PROBE = f"{ROOT}/.{'0' * 16}.tmp"
-_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # how AWS ends the name of one, and of an access point to one
+_DIRECTORY_BUCKET = ("--x-s3", "--xa-s3")  # AWS's name suffixes for a directory bucket and for its access point
 _WRONG_MD5, _WRONG_CRC32 = {"ContentMD5": "A" * 22 + "=="}, {"ChecksumCRC32": "A" * 6 + "=="}
 _BAD_CHECKSUM = ("BadDigest", "InvalidDigest", "XAmzContentChecksumMismatch")
 _UNREACHABLE = {
@@ -39,7 +39,7 @@ _UNREACHABLE = {
 
 
 def import_boto3() -> None:
-    with suppress(ImportError):  # the first request says so
+    with suppress(ImportError):  # the first request reports that boto3 is missing
         import_module("boto3")
 
 
@@ -51,7 +51,7 @@ class S3Store:
         self._bucket, self._timeout = bucket, timeout
         self._root = bucket.prefix and f"{bucket.prefix}/"
         self._anonymous = "it is read anonymously" if bucket.options.get("anonymous") == "true" else None
-        # A client does not survive a fork, and nor does a lock that another thread held.
+        # Keep these by pid, because neither a client nor a lock that another thread held survives a fork.
         self._clients: dict[int, Any] = {}
         self._locks: dict[int, threading.Lock] = {}
         self._pays = bucket.options.get("requester_pays") == "true"
@@ -75,7 +75,7 @@ class S3Store:
             yield [
                 File(entry["Key"].removeprefix(self._root), entry["Size"], entry["LastModified"].timestamp())
                 for entry in page.get("Contents", ())
-                if not entry["Key"].endswith("/")  # which marks a folder
+                if not entry["Key"].endswith("/")  # such a key only marks a folder
             ]
 
     def read(self, path: str, most: int) -> bytes:
@@ -85,7 +85,7 @@ class S3Store:
                 try:
                     answer = client.get_object(**self._at(path), **part)
                 except client.exceptions.ClientError as error:
-                    if _status(error) == 416:  # it is empty
+                    if _status(error) == 416:  # the object is empty, so it has no such range
                         break
                     raise
                 try:
@@ -106,19 +106,19 @@ class S3Store:
         with suppress(Gone):
             self._asking("write to", lambda client: client.delete_object(**self._at(path)))
         if not self._root_kept:
-            # A prefix vanishes with its last object, and an emptied store would pass for a mistyped one.
+            # Write a folder marker, or an emptied store's prefix would vanish and look like a mistyped one.
             self._root_kept = True
             with suppress(StoreError):
                 self._asking("write to", lambda client: self._put(client, "", b""))
 
     def touch(self, path: str) -> None:
-        """An object's time changes only if it is copied onto itself, which the server does alone."""
+        """Copy the object onto itself, on the server. That is the only way to change its time."""
         if not self._anonymous:
             copy = {**self._at(path), "CopySource": self._at(path), "MetadataDirective": "REPLACE"}
             self._asking("write to", lambda client: client.copy_object(**copy))
 
     def unwritable(self) -> str | None:
-        """No call tells but a write. This one has a wrong checksum, so a server that allows it still keeps nothing."""
+        """Return why writes are denied, or None. Only a write can tell, so send one that fails its checksum."""
 
         def probe(client: Any) -> str | None:
             if self._anonymous:
@@ -216,7 +216,7 @@ class S3Store:
             "retries": {"mode": "standard", "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or _ATTEMPTS)},
             "max_pool_connections": 2 * self.workers,
             "signature_version": UNSIGNED if self._anonymous else None,
-            # From 1.36 botocore sends checksums that many compatible servers refuse. A build has its own.
+            # Turn off the checksums of botocore 1.36 on, which many compatible servers refuse. A build has its own.
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
         }
@@ -227,7 +227,7 @@ class S3Store:
         return client
 
     def _explain(self, error: Exception, verb: str) -> tuple[type[StoreError], str]:
-        """In our own words. Theirs can quote a URL with a password, a signed header, or a credential helper."""
+        """Return our own error and text. boto3's can quote a URL's password, a signed header or a credential helper."""
         name, status, code = type(error).__name__, _status(error), _code(error)
         said = f"({status} {code})" if code and code != str(status) else f"({status})"
         if isinstance(error, ModuleNotFoundError):
@@ -253,7 +253,7 @@ class S3Store:
         return StoreError, f"the server refused the request {said}"
 
     def _rights(self, verb: str) -> str:
-        """Return all that a 403 can mean, since S3 gives the same code for each."""
+        """Return every permission that may be missing, since S3 gives the same 403 for each."""
         who, actions, on_the_key = _RIGHTS[verb]
         if self._is_directory:
             return f"{who} needs s3express:CreateSession, and with a KMS key kms:GenerateDataKey and kms:Decrypt"

@@ -1,6 +1,6 @@
 """Keep boto3 away from descriptors that the job has closed and reused.
 
-It keeps idle connections open, and would later close their numbers, or send a request to them, whoever has them then.
+boto3 keeps idle connections open, and would later close or write to their numbers, even if those are the job's files.
 """
 
 from __future__ import annotations

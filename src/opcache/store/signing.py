@@ -1,4 +1,4 @@
-"""Ed25519 signatures of manifests. A manifest holds the key, the target and each file's digest, so they cover all."""
+"""Sign manifests with Ed25519. That covers the whole build: a manifest has its key, target and files' digests."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from opcache.model.public_keys import key_bytes, key_text
 from opcache.settings import Settings
 
 SIGNATURE_BYTES = 32 + 64  # the public key, then the signature
-_PURPOSE = b"opcache manifest 1\n"  # so that nothing else signed with the key can pass for one
+_PURPOSE = b"opcache manifest 1\n"  # a prefix, so that no other signed message can pass for a manifest
 
 
 def generate(path: str) -> str:
-    """Write a private key, and its public key beside it. Returns the public one."""
+    """Write a private key, and its public key beside it. Return the public key."""
     ed25519, serialization = _cryptography()
     private = ed25519.Ed25519PrivateKey.generate()
     pem = private.private_bytes(
@@ -46,7 +46,7 @@ def sign(manifest: bytes, key_file: str) -> bytes:
 
 
 def check(manifest: bytes, signature: bytes | None, trusted: Sequence[str]) -> None:
-    """Raises Untrusted, or Damaged if a trusted key's signature does not fit."""
+    """Raise Untrusted if no trusted key signed the manifest, or Damaged if the signature does not match it."""
     if signature is None:
         raise Untrusted("it is unsigned, and only signed builds are trusted")
     signer = key_text(signature[:32])
@@ -66,14 +66,14 @@ def public_key(key_file: str) -> str:
 
 
 def trusting_own_key(settings: Settings) -> Settings:
-    """For a builder that signs, an unsigned build is one that the store lacks: it signs only what it has made."""
+    """Add the signing key to the trusted ones. A builder signs only what it made, so it must redo unsigned builds."""
     if not settings.sign_key:
         return settings
     return settings._replace(trusted_keys=tuple({*(settings.trusted_keys or ()), public_key(settings.sign_key)}))
 
 
 def unfit_to_publish(settings: Settings) -> str | None:
-    """Why readers with these settings would reject what is built with them."""
+    """Return why readers with these settings would reject what is built with them, or None."""
     if settings.trusted_keys and not settings.sign_key:
         return "trusted keys are set, and there is no key to sign with (--sign-key)"
     if settings.trusted_keys and settings.sign_key and public_key(settings.sign_key) not in settings.trusted_keys:
@@ -88,7 +88,7 @@ def _private_key(path: str) -> Any:
     ed25519, serialization = _cryptography()
     text = read_text(path)
     key = None
-    with suppress(Exception):  # its errors are of many kinds, and could quote the file
+    with suppress(Exception):  # hide its errors, which are of many kinds and could quote the file
         key = serialization.load_pem_private_key(text.encode(errors="replace"), None)
     if not isinstance(key, ed25519.Ed25519PrivateKey):
         raise UsageError(f"{path} is not a private key as `opcache keygen` writes: Ed25519, in PEM, with no password")

@@ -29,7 +29,7 @@ class SingleFile:
     def __init__(self, location: str) -> None:
         self.location = location
         self._files: dict[str, list[File]] | None = None  # by their folder
-        # By process, since forks would share one position in the file.
+        # Each process opens the file itself, since forked ones would share one position in it.
         self._zips: dict[int, tuple[zipfile.ZipFile, Descriptor]] = {}
         self._lock = threading.Lock()
 
@@ -81,7 +81,7 @@ class SingleFile:
         if self._files is None and not self.absent():
             files: dict[str, list[File]] = {}
             with self._opened() as source:
-                # In a file that was cut short, zipfile finds the end of the last build that it still holds.
+                # Reject a truncated file, in which zipfile would open the last whole build as if it were the store.
                 if min((info.header_offset for info in source.infolist()), default=0):
                     raise zipfile.BadZipFile("its end is missing")
                 when = os.path.getmtime(self.location)
@@ -108,7 +108,7 @@ class SingleFile:
 
 
 def _open_zip(path: str) -> tuple[zipfile.ZipFile, Descriptor]:
-    """The zip file does not own its descriptor, or it would close that number at exit, whoever has it by then."""
+    """Open a zip file that does not own its descriptor. It would close that number at exit, even after a reuse."""
     descriptor = Descriptor.open(path, os.O_RDONLY)
     try:
         return zipfile.ZipFile(open(descriptor.fileno(), "rb", closefd=False)), descriptor
@@ -118,7 +118,7 @@ def _open_zip(path: str) -> tuple[zipfile.ZipFile, Descriptor]:
 
 
 class NewSingleFile(SingleFile):
-    """One that is being written. It replaces the old one, and keeps what that held, only when `finish` is called."""
+    """A single-file store being written. Only `finish` replaces the old file, and it keeps that file's contents."""
 
     def __init__(self, location: str) -> None:
         super().__init__(os.path.realpath(location))
@@ -146,7 +146,7 @@ class NewSingleFile(SingleFile):
         return None
 
     def finish(self) -> list[str]:
-        """Returns the paths that it held damaged, and that have not been mended."""
+        """Copy in the old file's contents, and replace it. Return the paths dropped as damaged and not rewritten."""
         dropped = []
         with self._writing():
             for path in sorted(self._kept):

@@ -1,4 +1,4 @@
-"""A store as jobs and commands use it: every wait is bounded, and one that is down is waited for once."""
+"""Wrap a store for jobs and commands, so that every wait is bounded and a store that is down is waited for once."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _SECOND_LOOK_SECONDS = 5  # enough for a store that has come back
 
 
 class Outages:
-    """What a node's processes tell each other of stores that are down."""
+    """Notes in the node folder, through which a node's processes tell each other which stores are down."""
 
     def __init__(self, node_folder: str, job: str) -> None:
         self._folder, self._job = f"{node_folder}/outages", job
@@ -37,7 +37,7 @@ class Outages:
             os.unlink(self._path(place))
 
     def patience(self, place: str, timeout: float) -> tuple[float, str | None]:
-        """How much of `timeout` the node has left for a store, and what went wrong with it before."""
+        """Return how much of `timeout` this node has left for a store, and the store's last error, if any."""
         with suppress(OSError, ValueError, TypeError):
             when, job, waited, message = json.loads(read_bytes(self._path(place)))
             if 0 <= time.time() - when < _REMEMBERED_SECONDS:
@@ -60,7 +60,7 @@ class Tier:
         outages: Outages | None = None,
         prepare: Callable[[], None] = lambda: None,
     ) -> None:
-        """`prepare` is called before each use, and its time is not held against the store."""
+        """Wrap `inner`. `prepare` is called before each use, and its time does not count towards `timeout`."""
         self.location, self.workers = inner.location, inner.workers
         self._inner, self._place, self.read_only = inner, place, read_only
         self._timeout, self._announce, self._outages = timeout, announce, outages
@@ -88,7 +88,7 @@ class Tier:
         self._changing(lambda: self._inner.delete(path))
 
     def touch(self, path: str) -> None:
-        """Where it can. A store that refuses this, or is slow to, may still be read."""
+        """Set a file's time if possible. A refused or slow touch is no outage, since the store may still be read."""
         if self._touching and not self._down:
             try:
                 within(min(self._timeout, _SECOND_LOOK_SECONDS), lambda: self._inner.touch(path))
@@ -120,7 +120,7 @@ class Tier:
         try:
             result = within(seconds, call, lambda: self._slow(seconds))
         except TimeoutError as error:
-            if error.errno is None:  # the job's own alarm has raised it, and the store may be well
+            if error.errno is None:  # the job's own alarm raised it, so the store may be fine
                 raise
             verb = "write to" if writing else "read"
             message, waited = f"cannot {verb} the store {self.location}: no answer within {seconds:g} s", timeout
@@ -130,7 +130,7 @@ class Tier:
             if outages and before:
                 outages.clear(self._place)
             return result
-        if writing:  # a server that is out of space, or slow to take an upload, may still be read
+        if writing:  # stop only writes: a server that is full, or slow to take an upload, may still be read
             self._down_for_writes = message
             raise StoreDown(message)
         self._down = message

@@ -13,7 +13,7 @@ from opcache.store.protocol import Store
 
 
 def verify(store: Store, builds: Iterable[Stored], trusted: Sequence[str] | None) -> Iterator[Verdict]:
-    """A verdict on each build that is still there. It says nothing of whether a build fits any node."""
+    """Yield a verdict on each build that still exists. It does not say whether the build fits any node."""
 
     def verdict(stored: Stored) -> Verdict | None:
         try:

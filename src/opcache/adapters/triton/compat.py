@@ -1,4 +1,4 @@
-"""Ways into an imported Triton that hold from 2.1 on."""
+"""Reach the internals of an imported Triton, in ways that work in every release from 2.1 on."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ Namespace = dict[str, Any]
 
 
 def backend_namespaces(part: str) -> dict[str, Namespace]:
-    """The globals of each backend's `driver` or `compiler` module. Through 3.3 these are not in sys.modules."""
+    """Return the globals of each backend's `driver` or `compiler` module. Through 3.3 sys.modules lacks these."""
     backends = getattr(sys.modules.get("triton.backends"), "backends", {})
     constructors = {name: getattr(backend, part).__init__ for name, backend in backends.items()}
     return {name: getattr(constructor, "__globals__", {}) for name, constructor in constructors.items()}
 
 
 def lookup(name: str, *modules: str) -> Any:
-    """A function from the first of the places in which some release keeps it; None if it is in none."""
+    """Return a function from the first of these modules that has it, or None. Releases keep it in different ones."""
     return next((vars(sys.modules[m])[name] for m in modules if name in vars(sys.modules.get(m, sys))), None)
 
 
@@ -33,7 +33,7 @@ def rebind(name: str, original: object, replacement: object) -> None:
 
 
 def jit_function(kernel: Any) -> Any:
-    """The JITFunction inside any autotuner and heuristics; None if this is no kernel."""
+    """Return the JITFunction inside any autotuner and heuristics, or None if this is not a kernel."""
     for _ in range(16):
         if isinstance(kernel, sys.modules["triton"].JITFunction):
             return kernel
@@ -42,6 +42,6 @@ def jit_function(kernel: Any) -> Any:
 
 
 def code_variables() -> dict[str, str]:
-    """The variables that Triton itself counts as changing a kernel's code."""
+    """Return the environment variables that Triton itself counts as changing a kernel's code."""
     read = lookup("get_cache_invalidating_env_vars", "triton.compiler.compiler")
     return dict(read()) if read else {}

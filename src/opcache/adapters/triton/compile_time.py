@@ -18,12 +18,12 @@ from opcache.adapters.triton.ownership import is_foreign, is_jit, is_known
 from opcache.model.errors import Uncacheable
 from opcache.model.request import digest_of
 
-# These make, print and compare a constant, which Triton does with every one.
+# Special methods that do not count as operators, because Triton makes, prints and compares every constant.
 _NOT_OPERATORS = re.compile("__(init|post_init|new|repr|str|format|hash|eq|setattr|delattr|[gs]etstate|replace)__")
 
 
 def digest(functions: Sequence[Any], constants: Mapping[str, Any]) -> str:
-    """Return a digest of that code, or "" if there is none. The key already has the source of `functions`."""
+    """Return a digest of the compile-time code, or "" if there is none. The key has the source of `functions`."""
     search = _Search(functions)
     starts = list(constants.items())
     for function in functions:
@@ -66,7 +66,7 @@ class _Search:
         return is_operator or attribute in self._attributes
 
     def code_in(self, value: Any, seen: set[int]) -> Iterator[Any]:
-        """Yield the value if it is the job's code or has methods that the kernel may call, or else any such part."""
+        """Yield the value if it is the job's code or has methods that the kernel may call; else search its parts."""
         if id(value) in seen or id(value) in self._in_key or type(value) in (bool, int, float, str, type(None)):
             return
         seen.add(id(value))

@@ -1,4 +1,4 @@
-"""A digest of Python code and of all that it can read, which is the same in every process and at any path."""
+"""Digest Python code and all that it can read. The digest is the same in every process and at any path."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _CODE = "code consts names varnames freevars cellvars argcount posonlyargcount k
 
 
 def fingerprint(name: str, value: Any) -> str:
-    """Raises Uncacheable if the value can reach something that no digest can stand for, such as a file."""
+    """Return a value's digest. Raise Uncacheable if it can reach something that no digest covers, such as a file."""
     try:
         return digest_of(f"{sys.implementation.cache_tag} {_Description().of(value)}".encode())
     except Uncacheable as error:

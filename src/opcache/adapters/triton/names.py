@@ -1,4 +1,4 @@
-"""The outside names that a function reads, each with the attributes that follow it, such as ("tl", "math", "exp")."""
+"""Find the outside names that a function reads, as chains of a name and its attributes: ("tl", "math", "exp")."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Tell the code that a kernel's key already stands for, Triton's and Python's own, from a job's."""
+"""Tell a job's code from Triton's and Python's own, which a kernel's key already covers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def is_tritons(module: str | None) -> bool:
 
 
 def is_known(module: str | None) -> bool:
-    """Return whether this module's code can be named in a key, rather than described."""
+    """Return True for Triton and the pure standard modules. A key needs only the name of their code, not a digest."""
     top = (module or "").partition(".")[0]
     return top == "triton" or top in _PURE
 
@@ -45,7 +45,7 @@ def cells_of(function: FunctionType) -> dict[str, Any]:
 def is_foreign(value: Any, depth: int = 4) -> bool:
     """Return whether this is a job's function or class, bare or inside a decorator such as `@builtin`."""
     if isinstance(value, FunctionType):
-        # `functools.wraps` copies `__module__`, so only the globals tell whose code this is.
+        # Use the globals to tell whose code this is, because `functools.wraps` copies `__module__`.
         if not is_known(value.__globals__.get("__name__")):
             return True
         return depth > 0 and any(is_foreign(inner, depth - 1) for inner in cells_of(value).values())

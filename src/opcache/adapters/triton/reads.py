@@ -1,4 +1,4 @@
-"""All that a kernel reads besides its arguments. Each release of Triton leaves some of this out of its hash."""
+"""Find all that a kernel reads besides its arguments. Each release of Triton leaves some of this out of its hash."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ _ABSENT = object()
 
 
 def reads_of(kernel: Any, constants: Mapping[str, Any]) -> dict[str, str]:
-    """The key's fields for the globals of a kernel, of what it calls, and of the functions among its constants."""
+    """Return the key's fields for the globals of a kernel, of what it calls, and of functions among its constants."""
     values: set[str] = set()
     passed = [leaf for constant in constants.values() for leaf in _leaves(constant) if is_jit(leaf)]
     functions = {id(one): one for one in (kernel, *passed)}
     queue = list(functions.values())
-    for function in queue:  # which grows
+    for function in queue:  # the loop appends the functions that it finds
         owner = "" if function is kernel else f"{function.fn.__name__}:"
         cells = dict(zip(function.fn.__code__.co_freevars, function.fn.__closure__ or ()))
         for first, *rest in names.in_source(function.src):
@@ -39,7 +39,7 @@ def reads_of(kernel: Any, constants: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _followed(value: Any, attributes: list[str]) -> Any:
-    """The value that a chain ends in, or the first on the way whose text says all of it. Triton's own are left out."""
+    """Return a chain's last value, or the first one that its `repr` describes fully. Return _ABSENT for Triton's."""
     for attribute in attributes:
         if isinstance(value, ModuleType) and is_tritons(value.__name__):
             return _ABSENT

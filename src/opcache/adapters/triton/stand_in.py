@@ -1,4 +1,4 @@
-"""Show a GPU that is not there to the modules that a replay imports, which often ask for one while they load.
+"""Fake a GPU for the modules that a replay imports, because they often query one while they load.
 
 A figure here may differ from the real GPU's. A kernel that reads it then gets another key, so the job misses.
 """

@@ -1,4 +1,4 @@
-"""A kernel's constants and options as JSON, and back, exactly: Triton hashes their `repr`."""
+"""Convert a kernel's constants and options to JSON and back. This must be exact, since Triton hashes their `repr`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SEQUENCES: dict[str, type] = {"tuple": tuple, "list": list, "set": set}
 
 
 def encode(value: Any) -> Any:
-    """Raises Uncacheable for a value that `decode` could not make again."""
+    """Return a value as JSON data. Raise Uncacheable if `decode` could not make it again."""
     language, kind = sys.modules["triton.language"], type(value)
     if value is None or kind in (bool, int, float, str):
         return value
@@ -49,7 +49,7 @@ def name_of(kernel: Any) -> str:
 
 
 def kernel_named(name: str) -> Any:
-    """Raises Uncacheable, with the reason, if it cannot be imported."""
+    """Import the kernel that `name_of` gave this name. Raise Uncacheable, with the reason, if that fails."""
     module_name, _, path = name.partition(":")
     if module_name in ("__main__", "__mp_main__"):
         raise Uncacheable("it is defined in the job's script; move it to a module that can be imported")

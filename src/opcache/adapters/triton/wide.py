@@ -61,7 +61,7 @@ def source(make_launcher: Callable[..., str]) -> str:
 
 
 class Signature:
-    """What an exact launcher does with its arguments. Raises Uncacheable if the wide one cannot do the same."""
+    """How an exact launcher converts its arguments. Raises Uncacheable if the wide one cannot do the same."""
 
     def __init__(self, exact_source: str) -> None:
         parse = re.search(r'PyArg_ParseTuple\(args, "([\w()]*)",(.*?)\)\) \{', exact_source, re.DOTALL)
@@ -77,7 +77,7 @@ class Signature:
         self._leading = [name for name in self._names if not name.startswith("_arg")]
         self._scalars = [name for name in self._names[len(self._leading) :] if self._codes[name] != "O"]
         self._slots = [f"_{p}" if p.startswith("arg") else f"{p}_obj" for p in re.findall(r"&(\w+)", params[1])]
-        # A pointer that the kernel takes as a constant is checked all the same.
+        # Give a slot to a pointer that the kernel takes as a constant too, since the exact launcher still checks it.
         pointers = re.findall(r"getPointer\((_arg\d+),", exact_source)
         self._slots += [name for name in pointers if name not in self._slots]
         if not set(self._slots) <= set(self._names):
@@ -86,9 +86,9 @@ class Signature:
             raise Uncacheable(f"it has {len(self._slots)} parameters, and there are {SLOTS} slots")
 
     def shim(self, wide: Callable[..., None]) -> Callable[..., None]:
-        """A function to call in place of the exact launcher. It is generated, since a loop would be too slow."""
+        """Return a function to call in place of the exact launcher. It is generated, since a loop would be too slow."""
         codes = [_NARROWED.get(self._floats.get(name, "")) or _CODES[self._codes[name]][1] for name in self._scalars]
-        # Alone among the codes, K takes nothing but an int.
+        # Require a real int for K, which is the only code that accepts nothing else.
         values = [f"int.__index__({name})" if self._codes[name] == "K" else name for name in self._scalars]
         bits = {name: f"bits{name}" + (" >> 16" if self._floats.get(name) == "bf16" else "") for name in self._scalars}
         names = iter(self._names)
@@ -112,14 +112,14 @@ class Signature:
         return scope["launch"]  # type: ignore[no-any-return]
 
     def _parsed(self, args: tuple[Any, ...]) -> list[Any]:
-        """For whatever struct refuses: convert it, or raise, through the very function that the exact launcher uses."""
+        """Convert arguments that struct refuses, or raise, with PyArg_ParseTuple, just as the exact launcher does."""
         cells = [_CODES[code][0]() for code in self._codes.values()]
         ctypes.pythonapi.PyArg_ParseTuple(ctypes.py_object(args), self._format.encode(), *map(ctypes.byref, cells))
         narrow = [self._floats.get(name) in ("fp32", "bf16") for name in self._names]
         return [ctypes.c_float(cell.value).value if cast else cell.value for cell, cast in zip(cells, narrow)]
 
     def _renumber(self, error: ValueError) -> None:
-        """The wide launcher names a bad pointer by its slot."""
+        """Rewrite an error to name a bad pointer by its argument's number. The wide launcher names it by its slot."""
         slot = re.match(r"Pointer argument \(at (\d+)\)", str(error))
         if slot:
             error.args = (str(error).replace(slot[1], self._slots[int(slot[1])].removeprefix("_arg"), 1),)

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# Like nodes report a little more or less memory, by firmware and kernel. The next size of module is a third larger.
+# Memory within this ratio counts as equal. Firmware and kernel vary it a little; the next module is a third larger.
 _SAME_MEMORY = 1.15
-# Features are free text. These tell of a node's place, network, disks, memory, software or owner. Any other may name
-# its CPU or GPU, and so counts: a needless visit costs a short job, and a missing one costs a build.
+# Features to ignore: those of a node's place, network, disks, memory, software or owner. Features are free text, so any
+# other may name its CPU or GPU, and counts: a needless kind costs a short Slurm job, and a missed one costs a build.
 _NOT_A_PROCESSOR = re.compile(
     r"(rack|cabinet|chassis|switch|leaf|spine|island|enclosure|building|owner|infiniband|scratch).*"
     r"|(row|room|aisle|cab|pod|cell|zone|az|dc|site|block|group|slot|unit|su|sw|tor|pdu"
@@ -29,7 +29,7 @@ class Node(NamedTuple):
 
 
 def kinds_of(nodes: Iterable[Node]) -> list[list[Node]]:
-    """Return the nodes in groups of one CPU count, the same GPUs and telling features, and about the same memory."""
+    """Group the nodes that have the same CPU count, GPUs and processor features, and about the same memory."""
     groups: dict[object, list[list[Node]]] = {}
     for node in sorted(nodes, key=lambda node: node.megabytes):
         sizes = groups.setdefault((node.cpus, frozenset(node.gpus), _telling_features(node)), [])

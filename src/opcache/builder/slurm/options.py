@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 from opcache.model.errors import UsageError
 
-# The short forms of those that matter here.
+# The long form of each short option that matters here.
 _LONG = {
     "-A": "--account",
     "-a": "--array",
@@ -33,12 +33,12 @@ _LONG = {
     "-x": "--exclude",
 }
 _OURS = "array chdir clusters error nodes ntasks ntasks-per-node output parsable quiet test-only wait wrap".split()
-_NODES = ("--nodelist", "--exclude")  # sbatch would want all of the first at once, so `Partition` passes these on
-_VARIABLES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}  # the others are as named
+_NODES = ("--nodelist", "--exclude")  # `Partition` passes these on, as sbatch would want all listed nodes at once
+_VARIABLES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}  # others use the option's name
 
 
 def _whole(name: str) -> str:
-    """sbatch takes any start of an option's name."""
+    """Return an option's full name, given its short form or any prefix of it, as sbatch allows."""
     known = {*_LONG.values(), *(f"--{one}" for one in _OURS)}
     longer = [one for one in known if one.startswith(name) and name not in known and len(name) > 3]
     return min(longer, key=len) if longer else _LONG.get(name, name)
@@ -77,7 +77,7 @@ class Options:
 
     @property
     def decide_gpus(self) -> bool:
-        """Return True if the user has said how many GPUs a job gets. A `--gres` may name only other resources."""
+        """Return True if the user has said how many GPUs a Slurm job gets. A `--gres` may name only other resources."""
         resources = f"{self.value('--gres') or ''},{self.value('--tres-per-task') or ''}"
         return self.has("--gpus") or bool(re.search(r"(^|[,/:])(gpu|none)\b", resources, re.IGNORECASE))
 
@@ -86,13 +86,13 @@ class Options:
         return "--gres=" + ",".join(filter(None, [self.value("--gres"), f"{gpu}:1"]))
 
     def directives(self, more: Sequence[str]) -> list[str]:
-        """Of two for one option, the later counts."""
+        """Return #SBATCH lines for the user's options and then `more`. If an option is repeated, the later wins."""
         lines = [line for name, line in self._lines if name not in _NODES]
         return [f"#SBATCH {shlex.join(line)}" for line in (*lines, *([word] for word in more))]
 
     @contextmanager
     def outranking_variables(self, more: Sequence[str]) -> Iterator[None]:
-        """To sbatch, an SBATCH_ variable outranks a script's line. These options were given on a command line."""
+        """Hide these options' SBATCH_ variables. Those override a script's lines, but must not beat a command line."""
         given = [*self._values, *(word.partition("=")[0] for word in more), *(f"--{name}" for name in _OURS)]
         names = set(map(_variable, given))
         hidden = {name: os.environ.pop(name) for name in names if name in os.environ}

@@ -1,7 +1,7 @@
-"""Run calls as Slurm jobs, through submitit, and see each of them end.
+"""Run calls as Slurm jobs, through submitit, and wait for each to end.
 
-submitit learns a job's state from the accounting database, and without one waits for ever for a job that was killed.
-So the queue is watched here, with squeue.
+This module watches the queue itself, with squeue. submitit reads a Slurm job's state from the accounting database,
+and without one it waits for ever for a Slurm job that was killed.
 """
 
 from __future__ import annotations
@@ -27,17 +27,17 @@ from opcache.settings import Settings
 _SECONDS_TO_ANSWER = 120
 _SECONDS_TO_APPEAR = 10  # for a result that another node has written
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT".split()
-# Slurm keeps a job waiting for these reasons until an administrator changes the limit.
+# A Slurm job that is pending for one of these reasons waits until an administrator changes the limit.
 _HOPELESS = re.compile(
     r"^(Partition(TimeLimit|NodeLimit|Config)|DependencyNeverSatisfied|Invalid|QOSMin|(QOS|Account)NotAllowed)"
     r"|PerJob|PerNode"
 )
-# Why Slurm keeps a job waiting if its QOS has a minimum of GPUs. With the flag DenyOnLimit, sbatch says it instead.
+# The reason of a Slurm job that is pending because its QOS requires more GPUs. With DenyOnLimit, sbatch reports it.
 _TOO_FEW_GPUS = "QOSMinGRES"
 
 
 class Refusal(BuildError):
-    """sbatch did not take a job."""
+    """sbatch refused a Slurm job."""
 
 
 class _Array(NamedTuple):
@@ -63,7 +63,7 @@ class Outcome(NamedTuple):
 
 
 def ask(*command: str) -> process.Finished:
-    """These variables would change what Slurm's commands print, or do."""
+    """Run a Slurm command, without the environment variables that would change what it prints or does."""
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("SINFO_", "SQUEUE_", "SCANCEL_"))}
     return process.run(command, {"PATH": os.defpath, **environment}, _SECONDS_TO_ANSWER)
 
@@ -87,13 +87,13 @@ class Queue:
             raise UsageError("--slurm needs submitit; `pip install 'opcache[slurm]'` adds it") from None
 
     def submit(self, function: Callable[[Any], Any], arguments: Sequence[Any], more: Sequence[str]) -> list[Task]:
-        """Submit the calls as one job array, with a GPU for each if Slurm insists. `more` are further options."""
+        """Submit the calls as one Slurm job array, with a GPU each if Slurm insists. `more` are further options."""
         array = _Array(function, tuple(more))
         tasks = [Task(array, argument) for argument in arguments]
         try:
             self._sbatch(tasks, array)
         except Refusal as refusal:
-            # A site's own submit filter says this in its own words.
+            # Match any mention of GPUs, because a site's submit filter words this refusal in its own way.
             if not (self._may_add_gpu(array) and re.search("gres|gpu", str(refusal), re.IGNORECASE)):
                 raise
             try:
@@ -105,7 +105,7 @@ class Queue:
         return tasks
 
     def outcomes(self, started: Callable[[Task], None] = lambda _: None) -> Iterator[Outcome]:
-        """Of all that was submitted, as each ends."""
+        """Yield the outcome of each submitted task, as it ends."""
         states: dict[str, tuple[str, str]] = {}
         begun: set[str] = set()
         ended: dict[str, float] = {}
@@ -214,7 +214,7 @@ class Queue:
         return sorted({task.partition("_")[0] for task in self._active})
 
     def _states(self) -> dict[str, tuple[str, str]] | None:
-        """Each task's state, and the reason for it. None if the controller cannot be asked."""
+        """Return each task's state and the reason for it, or None if the controller cannot be asked."""
         answer = ask(
             "squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", "-j", ",".join(self._jobs())
         )
@@ -224,7 +224,7 @@ class Queue:
         return {row[0]: (row[1], row[2]) for row in rows if len(row) == 3}
 
     def _refresh_folder(self) -> None:
-        """An NFS client believes that a file is not there until it has changed the folder itself."""
+        """Create and delete a file, since an NFS client caches a file's absence until it changes the folder."""
         with suppress(OSError):
             Path(self.folder, "refresh").touch()
             Path(self.folder, "refresh").unlink()
@@ -240,7 +240,7 @@ def _phases(states: dict[str, tuple[str, str]]) -> dict[str, str]:
 
 def _read(task: Task) -> tuple[Any, str | None]:
     try:
-        status, value = pickle.loads(task.result.read_bytes())  # from this user's own job, in a private folder
+        status, value = pickle.loads(task.result.read_bytes())  # from this user's Slurm job, in a private folder
     except (OSError, pickle.UnpicklingError, EOFError) as error:
         return None, f"left a result that cannot be read ({error})"
     return (value, None) if status == "success" else (None, "failed")
