@@ -109,6 +109,13 @@ def test_a_chinese_gcc(line, fault, encoding):
     assert (cause["id"], cause["evidence"]) == (fault, line)
 
 
+def test_a_gbk_line_is_read_amid_utf_8(tmp_path):
+    line, bar = "/usr/bin/ld: 找不到 -lcurand", " 3%|█ | 3/99\n".encode() * 500
+    (tmp_path / "log").write_bytes(bar + f"{line}\n".encode("gbk") + bar)
+    (cause,) = explain([sightings_in("", blocks(str(tmp_path / "log"), pytest.fail))]).to_json()["causes"]
+    assert (cause["id"], cause["line"], cause["evidence"]) == ("cuda-lib-not-linkable", 501, line)
+
+
 @pytest.mark.parametrize(
     "text",
     [

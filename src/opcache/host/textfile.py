@@ -1,21 +1,37 @@
-"""Text files that people write, in whatever way their editor saved them."""
+"""Read text files, however an editor saved them. Only this module detects encodings, and it asks a library."""
 
 from __future__ import annotations
 
 import codecs
+import json
+import re
 import sys
+from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 from opcache.host.deadline import on_path
 from opcache.model.errors import UsageError
 
 MAX_BYTES = 2**20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+GBK = "gb18030"  # its superset, which can encode any word
+
+
+def in_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
+    """Convert UTF-16 and UTF-32 to UTF-8, and pass other bytes on. Holes of zeros, as NFS leaves, count as neither."""
+    first = next(blocks)
+    encoding = json.detect_encoding(re.sub(rb"\0{4,}", b"", first[:4096]))
+    blocks = chain(iter([first.removeprefix(codecs.BOM_UTF8)]), blocks)
+    return blocks if "utf-8" in encoding else map(str.encode, codecs.iterdecode(blocks, encoding, "replace"))
+
+
+def decoded_output(data: bytes) -> str:
+    """Return a piece of a log as text. A Chinese gcc writes GBK, even amid UTF-8."""
+    from charset_normalizer import from_bytes
+
+    # With no sample to score, the first encoding that fits wins. Scores would take some short UTF-8 lines for GBK.
+    match = from_bytes(data, steps=1, chunk_size=0, cp_isolation=["utf_8", GBK], preemptive_behaviour=False).best()
+    return data.decode(match.encoding if match else "utf_8", "replace")
 
 
 def read_text(path: str, most: int = MAX_BYTES) -> str:
@@ -35,10 +51,7 @@ def read_text(path: str, most: int = MAX_BYTES) -> str:
 
 
 def decoded(data: bytes, path: str) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    text = data.decode(encoding, "replace") if encoding else data.decode("utf-8-sig", "surrogateescape")
+    text = b"".join(in_utf8(iter([data]))).decode(errors="surrogateescape")
     if "\0" in text:
         raise UsageError(f"cannot read {path}: it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import sys
 import zlib
@@ -11,6 +10,7 @@ from contextlib import ExitStack
 from importlib import import_module
 from typing import IO, Any
 
+from opcache.host.textfile import in_utf8
 from opcache.model.errors import UsageError
 
 STDIN = "-"
@@ -23,7 +23,7 @@ def blocks(path: str, warn: Callable[[str], None]) -> Iterator[bytes]:
     try:
         with ExitStack() as stack:
             file = sys.stdin.buffer if path == STDIN else stack.enter_context(open(path, "rb"))
-            yield from _in_utf8(_unpacked(file, path, warn))
+            yield from in_utf8(_unpacked(file, path, warn))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {str(error.strerror or error).lower()}") from None
 
@@ -68,25 +68,3 @@ class _Rewound(io.RawIOBase):
         data = self._start.read(len(buffer)) or self._rest.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
-
-
-def _in_utf8(raw: Iterator[bytes]) -> Iterator[bytes]:
-    first = next(raw)
-    encoding = _wide_encoding(first[:4096])
-    if encoding is None:
-        yield first.removeprefix(codecs.BOM_UTF8)
-        yield from raw
-    else:
-        decode = codecs.getincrementaldecoder(encoding)("replace").decode
-        yield decode(first).removeprefix("\ufeff").encode()
-        yield from (decode(block).encode() for block in raw)
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    """A hole that NFS has left in a log is all zeros, and UTF-16 has them in every other byte."""
-    even, odd, many = start[::2].count(0), start[1::2].count(0), len(start) // 8
-    if start.startswith(codecs.BOM_UTF32_LE):
-        return "utf-32-le"
-    if start.startswith(codecs.BOM_UTF16_LE) or odd - even > many:
-        return "utf-16-le"
-    return "utf-16-be" if start.startswith(codecs.BOM_UTF16_BE) or even - odd > many else None

@@ -10,6 +10,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
+from opcache.host.textfile import GBK, decoded_output
+
 BEHIND, AHEAD = 24_000, 12_000  # bytes of context; a compiler's command alone can take 4,000
 _REACH = 700  # of a line, to each side of a word
 _LINES = 200
@@ -18,7 +20,6 @@ _MANY = 8  # words to search a block for
 # A word that has turned up this often is a flood, and is from then on only taken at the ends of each block.
 _FLOOD, _AT_EACH_END = 1000, 2
 _REPEATS = 8
-_CHINESE = "gb18030"
 # Colours, also where a paste has lost the escape character or spelled it out; and other terminal codes.
 _ESCAPES = re.compile(
     r"(?:\x1b|\\u001b|\\x1b|\^\[)\[[\d;?]*[A-Za-z]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)|\[\d[\d;]*m(?!s)(?:\[K)?|\[m\[K"
@@ -58,10 +59,7 @@ class Spot:
 
 
 def _text(data: bytes) -> str:
-    for encoding in ("utf-8", _CHINESE):
-        with suppress(UnicodeDecodeError):
-            return _ESCAPES.sub("", data.decode(encoding))
-    return _ESCAPES.sub("", data.decode(errors="replace"))
+    return _ESCAPES.sub("", decoded_output(data))
 
 
 def _plain(text: str) -> str:
@@ -104,7 +102,7 @@ class _Finder:
     """
 
     def __init__(self, words: Iterable[str]) -> None:
-        self._words = {word.encode(encoding): word for word in words for encoding in ("utf-8", _CHINESE)}
+        self._words = {word.encode(encoding): word for word in words for encoding in ("utf-8", GBK)}
         self._short = {word for word in self._words if len(word) < 2 * _STRIDE - 1}
         self._by_group: dict[int, set[bytes]] = {}
         for word in self._words.keys() - self._short:
