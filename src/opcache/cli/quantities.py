@@ -1,4 +1,4 @@
-"""Ages and sizes, as people write them."""
+"""Parse ages and sizes as people write them."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from opcache.model.errors import UsageError
 
 _SECONDS = {"second": 1, "minute": 60, "hour": 3600, "day": 86_400, "week": 7 * 86_400}
-# A bare `m` is left out: who means months and gets minutes loses the store.
+# A bare `m` is refused: a user who meant months and got minutes would empty the store.
 _AGES = {
     **{unit + plural: seconds for unit, seconds in _SECONDS.items() for plural in ("", "s")},
     **{unit[0]: seconds for unit, seconds in _SECONDS.items() if unit != "minute"},

@@ -1,4 +1,4 @@
-"""Results go to stdout, and all else to stderr."""
+"""Print results to stdout, and everything else to stderr."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What `catalogue.toml` holds, and the faults that a failed tool's output shows."""
+"""Load `catalogue.toml`, and recognise its faults in a failed tool's output."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from opcache.host.textfile import read_toml
 from opcache.model.shell import quoted
 
 FAULT, SYMPTOM, HARMLESS, FAILURE, MARK = "fault", "symptom", "harmless", "failure", "mark"
-STAGES = ("compile", "setup", "load", "wait")  # of two faults in one log, that of the first is the likelier cause
+STAGES = ("compile", "setup", "load", "wait")  # of two faults in a log, the earlier stage's is the likelier cause
 # How gcc says that a header is missing, in several languages; then clang, and nvcc.
 _NO_HEADER_WORDS = (
     ".h: No such file",
@@ -31,7 +31,7 @@ _NO_HEADER = r"""(?:^|[\s:\uff1a'"])(?:{0})(?:\s?[:\uff1a]\s?[^\d\s]|['"] file n
 
 @dataclass(frozen=True, eq=False)
 class Sign:
-    """One form of line."""
+    """One form of log line that shows a fault, a symptom or another event."""
 
     kind: str
     id: str
@@ -41,7 +41,7 @@ class Sign:
     near: str = ""  # and the lines around it match this
     needs: str = ""  # and it has this context, one of those in diagnose/logs/context.py
     probable: bool = False
-    fix: str = ""  # in place of its fault's
+    fix: str = ""  # replaces the fault's own fix
     summary: str = ""
 
     def find(self, line: str) -> int | None:
@@ -60,9 +60,9 @@ class Fault:
     stage: str
     signs: Sequence[Sign]
     command: str = ""  # the fix for opcache's own builds; it needs no root
-    in_a_build: str = ""  # what else shows it, in the output of a tool that is known to have failed
+    in_a_build: str = ""  # another pattern that shows it, in the output of a tool that is known to have failed
     explains: Sequence[str] = ()  # faults that are only its symptoms when it is there
-    on_rocm: str = ""  # the fault that the same lines mean there
+    on_rocm: str = ""  # the fault that the same lines mean on ROCm
 
 
 @cache
@@ -90,7 +90,7 @@ def signs() -> list[Sign]:
 
 
 def recognise(output: str, amd: bool = False) -> tuple[str, str] | None:
-    """The id of the fault that a failed tool's output shows, and the line that shows it."""
+    """Return the id of the fault that a failed tool's output shows, and the line that shows it."""
     lines = output.splitlines()
     for fault in faults().values():
         plain = [s for s in fault.signs if not (s.near or s.probable) and s.needs in ("", "failed-step-or-alone")]
@@ -102,7 +102,7 @@ def recognise(output: str, amd: bool = False) -> tuple[str, str] | None:
 
 
 def command_for(fault: str, cuda: str | None, hip: str | None) -> str:
-    """`cuda` and `hip` are the versions that torch was built with."""
+    """Return the command that fixes a fault, or else its advice. `cuda` and `hip` are torch's versions of them."""
     pip = f"{quoted(sys.executable)} -m pip"
     if cuda and int(cuda.partition(".")[0]) >= 13:
         toolkit = f"{pip} install 'cuda-toolkit[nvcc,cccl,cudart,cublas,cusparse,cusolver,curand]=={cuda}.*'"

@@ -1,4 +1,4 @@
-"""CPU levels: which ones this node can run."""
+"""List CPU levels, and find which ones this node can run."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def features() -> frozenset[str]:
 
 @cache
 def levels() -> tuple[str, ...]:
-    """The levels that this CPU runs, lowest first."""
+    """Return the levels that this CPU runs, lowest first."""
     if machine() != "x86_64":
         import archspec.cpu
 
@@ -49,7 +49,7 @@ def levels() -> tuple[str, ...]:
 
 
 def known_levels() -> tuple[str, ...]:
-    """Every level of this machine's architecture, lowest first."""
+    """Return every level of this machine's architecture, lowest first."""
     if machine() == "x86_64":
         return tuple(X86_LEVELS)
     import archspec.cpu
@@ -59,7 +59,7 @@ def known_levels() -> tuple[str, ...]:
 
 
 def levels_up_to(level: str) -> tuple[str, ...]:
-    """The levels that a CPU of this level runs, lowest first."""
+    """Return the levels that a CPU of this level runs, lowest first."""
     if level in X86_LEVELS:
         names = tuple(X86_LEVELS)
         return names[: names.index(level) + 1]
@@ -71,7 +71,7 @@ def levels_up_to(level: str) -> tuple[str, ...]:
 
 
 def features_of(level: str) -> list[str]:
-    """The features that every CPU of this level has."""
+    """Return the features that every CPU of this level has."""
     if level in X86_LEVELS:
         return [name for lower in levels_up_to(level) for name in X86_LEVELS[lower].split()]
     import archspec.cpu

@@ -1,4 +1,4 @@
-"""Calls that may never return, such as any on a dead mount. No signal interrupts those, so each runs on a thread."""
+"""Put a time limit on calls that may hang, as on a dead mount. No signal interrupts those, so each gets a thread."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def require_answer(path: str) -> None:
 
     def ask() -> None:
         with suppress(OSError, ValueError):
-            os.statvfs(path if os.path.exists(path) else os.path.dirname(path))  # no cache answers this one
+            os.statvfs(path if os.path.exists(path) else os.path.dirname(path))  # statvfs is never cached
 
     try:
         on_path(path, ask)

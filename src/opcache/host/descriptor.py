@@ -6,7 +6,7 @@ import fcntl
 import os
 from contextlib import suppress
 
-_FIRST = 3  # a closed standard stream's number would get all that the job writes to that stream
+_FIRST = 3  # stay above 0 to 2: a file with a closed stream's number would get all that the job writes to it
 
 
 class Descriptor:
@@ -20,7 +20,7 @@ class Descriptor:
             finally:
                 os.close(number)
             number = moved
-        # A job's new file may get a deleted file's inode number too, but it will not have this flag.
+        # Mark the file with O_NONBLOCK. A job's new file may reuse a deleted file's inode, but will not have this flag.
         os.set_blocking(number, False)
         self._number, self._identity = number, _identity(number)
 

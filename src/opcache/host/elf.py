@@ -1,4 +1,4 @@
-"""What a shared library offers. A hit needs only this of ELF, and cannot afford to import pyelftools."""
+"""Read a shared library's versions and symbols. A hit needs no more of ELF, and pyelftools is too slow to import."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from opcache.model.request import digest_of
 
 T = TypeVar("T")
 Read = Callable[[int, int], bytes]  # takes a size and an offset
-Section = tuple[int, int, int, int, int]  # type, offset, size, the section of its strings, and its number of records
+Section = tuple[int, int, int, int, int]  # type, offset, size, the section of its strings, and its number of entries
 
 _SHT_DYNAMIC, _SHT_DYNSYM, _SHT_GNU_VERDEF, _SHT_GNU_VERSYM = 6, 11, 0x6FFFFFFD, 0x6FFFFFFF
 _DT_SONAME, _STT_OBJECT, _HIDDEN = 14, 1, 0x8000
@@ -20,7 +20,7 @@ _IDENT = b"\x7fELF\x02" + (b"\x01" if sys.byteorder == "little" else b"\x02")
 
 
 def defined_versions(path: str) -> frozenset[str] | None:
-    """None if the file is no 64-bit library for this byte order. Empty if it has no version table."""
+    """Return the versions that a library defines, if any, or None unless it is 64-bit and of this byte order."""
     return _parsed(path, lambda read, sections: frozenset(_versions(read, sections).values()))
 
 

@@ -1,4 +1,4 @@
-"""Which features beyond its level a CPU has, and which of them a request's sources name."""
+"""Find which features beyond its level a CPU has, and which of them a request's sources name."""
 
 from __future__ import annotations
 

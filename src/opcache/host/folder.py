@@ -33,7 +33,7 @@ _SHARED = (
 
 
 def find_node_folder(chosen: str | None, warn: Callable[[str], None], make: bool = True) -> str | None:
-    """The first usable candidate, made if need be; None if there is nowhere to write."""
+    """Return the first usable candidate, creating it if need be, or None if there is nowhere to write."""
 
     def look(folder: str) -> tuple[str, str | None]:
         return os.path.realpath(folder), folder_fault(folder, make)
@@ -91,7 +91,7 @@ def has_room(folder: str) -> bool:
 
 
 def folder_fault(folder: str, make: bool = False, private: bool = True) -> str | None:
-    """Why code cannot be kept in it and loaded from it. Without `make`, a folder that is not there stays so."""
+    """Return why code cannot be kept in a folder and loaded from it, or None. Only `make` creates the folder."""
     try:
         if make:
             make_private(folder)
@@ -160,7 +160,7 @@ def mark_in_use(folder: str) -> Descriptor | None:
         descriptor = Descriptor.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
         return None
-    for _ in range(1000):  # gc holds it only to move things aside
+    for _ in range(1000):  # retry, since gc holds the lock only while it moves things aside
         try:
             fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
             break
@@ -172,7 +172,7 @@ def mark_in_use(folder: str) -> Descriptor | None:
 
 
 def make_scratch(node_folder: str | None) -> tuple[str, Descriptor | None]:
-    """A new folder that `opcache gc` clears once its maker has died, and the descriptor that marks it as in use."""
+    """Return a new folder, and the descriptor that marks it as in use. `opcache gc` clears it once its maker dies."""
     import tempfile
 
     parent = node_folder and f"{node_folder}/scratch"

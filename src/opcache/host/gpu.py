@@ -1,4 +1,4 @@
-"""Which kinds of GPU a job could use, found without initialising CUDA."""
+"""Find which kinds of GPU a job could use, without initialising CUDA."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from opcache.model.target import is_amd, is_gpu
 
 KFD_NODES = "/sys/class/kfd/kfd/topology/nodes"
 _NVIDIA_DEVICES = ("/dev/nvidiactl", "/dev/dxg", "/dev/nvhost-gpu")
-AMD_DEVICES = ("/dev/kfd", "/dev/dxg")  # WSL has the second, and no topology
+AMD_DEVICES = ("/dev/kfd", "/dev/dxg")  # WSL has /dev/dxg, and no KFD topology
 _NVML_SECONDS = 60  # a GPU in a bad state blocks NVML for good
 _NO_PERMISSION, _GPU_IS_LOST = 4, 15
 
@@ -23,11 +23,11 @@ _NO_PERMISSION, _GPU_IS_LOST = 4, 15
 class _Device(NamedTuple):
     uuid: str
     kind: str
-    error: int  # NVML's
+    error: int  # NVML's error code, or 0
 
 
 def visible(amd: bool) -> tuple[str, ...] | None:
-    """The distinct GPUs; None if some exist but cannot be identified. If visibility is unclear, all are listed."""
+    """Return the kinds of GPU, or None if some cannot be identified. If visibility is unclear, all are listed."""
     if cuda_is_up():
         cuda = sys.modules["torch.cuda"]
         devices = [cuda.get_device_properties(index) for index in range(cuda.device_count())]
@@ -47,7 +47,7 @@ def visible(amd: bool) -> tuple[str, ...] | None:
 
 
 def cuda_is_up() -> bool:
-    # torch.cuda may still be importing.
+    # Use getattr, because torch.cuda may still be importing.
     return bool(getattr(sys.modules.get("torch.cuda"), "is_initialized", bool)())
 
 
@@ -76,7 +76,7 @@ def _nvml() -> list[_Device]:
             uuid = ctypes.create_string_buffer(96)
             error = nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(device))
             if error == _NO_PERMISSION:
-                continue  # another job's, kept from this one by its cgroup
+                continue  # a cgroup keeps this GPU for another job
             error = error or nvml.nvmlDeviceGetUUID(device, uuid, len(uuid))
             error = error or nvml.nvmlDeviceGetCudaComputeCapability(device, ctypes.byref(major), ctypes.byref(minor))
             found.append(_Device(uuid.value.decode(), f"{major.value}.{minor.value}", error))
@@ -136,7 +136,7 @@ def _amd() -> tuple[str, ...] | None:
             with open(path) as lines:
                 version = int(dict(line.split()[:2] for line in lines).get("gfx_target_version", 0))
         except (OSError, ValueError):
-            continue  # another job's
+            continue  # this GPU belongs to another job
         if version:  # a CPU has 0
             versions.add((version // 10000, version // 100 % 100, version % 100))
     has_some = bool(versions) or any(map(os.path.exists, AMD_DEVICES))

@@ -1,4 +1,4 @@
-"""The shared libraries that a build would be linked with, if it were loaded into this process."""
+"""Find the shared libraries that a build would be linked with, if it were loaded into this process."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Libraries:
         return [version for version in versions if defined and version not in defined]
 
     def preload(self, libraries: Iterable[str], runpath: Sequence[str]) -> None:
-        """Open those that only `missing_versions` knew where to find. A later request by name then gets them."""
+        """Open the libraries that the dynamic loader would not find by itself, so that it then finds them by name."""
         for library in libraries:
             if not _opened(library, os.RTLD_NOLOAD):
                 path = self._file(library, runpath)
@@ -67,7 +67,7 @@ def _libdl() -> ctypes.CDLL:
 
 
 def _opened(library: str, flags: int) -> str | None:
-    """The path of the library that dlopen gives for a name."""
+    """Return the path of the library that dlopen gives for a name, or None."""
     handle = _libdl().dlopen(os.fsencode(library), flags | os.RTLD_LAZY)
     link_map = ctypes.POINTER(ctypes.c_char_p)()  # its second word is the path
     if not handle or _libdl().dlinfo(ctypes.c_void_p(handle), _RTLD_DI_LINKMAP, ctypes.byref(link_map)):

@@ -1,4 +1,4 @@
-"""Facts about files, remembered in the node folder by file identity, so that a hit only has to `stat`."""
+"""Cache facts about files in the node folder, by file identity, so that a hit only has to `stat`."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ _IDENTITY = attrgetter("st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 def identity(status: os.stat_result) -> str:
-    """It changes with every write: unlike the mtime, the ctime cannot be set back."""
+    """Return a stamp that changes with every write. It has the ctime, which unlike the mtime cannot be set back."""
     return " ".join(map(str, _IDENTITY(status)))
 
 
 class FileMemo:
-    """One subject's facts. It is only a shortcut: without a node folder, or after damage, they are worked out again."""
+    """A cache of one subject's facts. Without a node folder, or after damage, they are worked out again."""
 
     def __init__(self, node_folder: str | None, subject: str) -> None:
         """`subject` must change whenever the meaning of a fact does."""
@@ -41,7 +41,7 @@ class FileMemo:
                 self._known = dict(json.loads(file.read()))
 
     def fact(self, path: str, work_out: Callable[[str], T]) -> T:
-        """What `work_out(path)` gives, which must survive JSON and depend on nothing but that file or listing."""
+        """Return `work_out(path)`, cached. It must survive JSON, and depend on nothing but that file or listing."""
         status = os.stat(path)
         stamp = identity(status)
         entry = self._known.get(path)
@@ -63,7 +63,7 @@ class FileMemo:
 
 
 def tree_fact(node_folder: str | None, subject: str, root: str, work_out: Callable[[Callable[[str], str]], T]) -> T:
-    """One fact about many files, which is quicker to check than a fact about each.
+    """Return one cached fact about many files, which is quicker to check than a fact about each.
 
     `work_out` gets a function that turns a name under `root` into its path, and must read or list no other path.
     """
@@ -102,7 +102,7 @@ def _is_settled(status: os.stat_result) -> bool:
 
 
 def _stamp(statuses: list[os.stat_result]) -> Digest:
-    # Version 2 is the last whose bytes depend on the values alone.
+    # Use marshal's version 2, the last whose bytes depend on the values alone.
     return digest_of(marshal.dumps(list(map(_IDENTITY, statuses)), 2))
 
 

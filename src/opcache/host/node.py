@@ -1,4 +1,4 @@
-"""This node, or a named one like it, as a verdict sees it."""
+"""Describe this node, or one with a named target's hardware, for a verdict."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from opcache.host import cpu
 from opcache.host.libraries import Libraries
 from opcache.model.target import Target, capability, join_gpus, level_of, split_gpus
 
-# They come with the GPU's driver, so a node that has a use for them has them, whether or not this machine does.
+# A named node is taken to have these, even if this machine does not, because they come with the GPU's driver.
 _DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 _OLDEST_FOR_CUDA_13 = (7, 5)
 
@@ -33,11 +33,11 @@ class ThisNode:
     def gpus(self) -> Sequence[str] | None:
         from opcache.host import gpu
 
-        # Once CUDA is up, torch knows for certain what NVML or the kernel could only narrow down.
+        # Ask again once CUDA is up: torch then knows for certain what NVML or the kernel could only narrow down.
         state = (gpu.cuda_is_up(), os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
         if self._gpus is None or state != self._asked_under:
             self._asked_under, self._gpus = state, gpu.visible(self._amd)
-        if self._gpus and self._cuda_major >= 13:  # which can neither build for an older GPU nor run on one
+        if self._gpus and self._cuda_major >= 13:  # CUDA 13 can neither build for an older GPU nor run on one
             return [one for one in self._gpus if capability(one) >= _OLDEST_FOR_CUDA_13] or self._gpus
         return self._gpus
 

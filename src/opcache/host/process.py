@@ -1,4 +1,4 @@
-"""Child processes with a known environment, a time limit, and no survivors."""
+"""Run child processes with a known environment and a time limit, and leave none of them running."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ from typing import IO, Any, NamedTuple
 from opcache.host.descriptor import Descriptor
 from opcache.model.errors import OpcacheError
 
-_ANSWER = "opcache answers: "  # among whatever else a library prints
+_ANSWER = "opcache answers: "  # marks the answer among whatever else a library prints
 
-# What a tool needs in order to start and to find its own files. Anything else could change the code unseen, or put
+# The variables that a tool needs to start and to find its own files. Any other could change the code unseen, or put
 # a credential into a log.
 _ALLOWED = (
     "PATH HOME USER LOGNAME LD_LIBRARY_PATH PYTHONHOME PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX CONDA_PREFIX "
@@ -30,12 +30,12 @@ _ALLOWED = (
 
 def clean_environment() -> dict[str, str]:
     kept = {name: os.environ[name] for name in _ALLOWED.split() if name in os.environ}
-    # Diagnostics are matched in English.
+    # Set LC_ALL, because diagnostics are matched in English.
     return {"PATH": os.defpath, **kept, "LC_ALL": "C", "PYTHONUTF8": "1", "OPCACHE_DISABLE": "1"}
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
-    """A command that calls a module's `main(*arguments)`, in a Python that finds the packages this one finds."""
+    """Return a command that calls a module's `main(*arguments)`, in a Python with this one's `sys.path`."""
     path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
     path.append(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
     code = f"import sys; del sys.path[0]; import json; sys.path[:] = json.loads(sys.argv[1]); import {module} as m; "
@@ -84,7 +84,7 @@ class Finished(NamedTuple):
 
 
 def run(command: Sequence[str], env: Mapping[str, str], seconds: float, cwd: str = "/") -> Finished:
-    """Run to the end. A program that cannot start, or runs out of time, has failed like any other."""
+    """Run a command to its end. One that cannot start, or runs out of time, is returned as failed."""
     if not shutil.which(command[0], path=env["PATH"]):
         return Finished(False, f"cannot run {command[0]}: it is missing or not executable")
     child = Child(command, env, cwd, subprocess.PIPE)
@@ -98,11 +98,11 @@ def run(command: Sequence[str], env: Mapping[str, str], seconds: float, cwd: str
 
 
 class NoAnswer(OpcacheError):
-    """The message is the last line that the process printed."""
+    """A child process gave no answer. The message is the last line that it printed."""
 
 
 def ask(module: str, *arguments: str) -> Any:
-    """What a module's `main` passes to `answer`, in a process of its own that may import whatever it likes."""
+    """Run a module's `main` in a new process, where it may import anything, and return what it passes to `answer`."""
     output = run(python_command(module, *arguments), clean_environment(), 300).output
     if _ANSWER not in output:
         raise NoAnswer(output.strip().rpartition("\n")[2])

@@ -14,7 +14,7 @@ from opcache.host.deadline import on_path
 from opcache.model.errors import UsageError
 
 MAX_BYTES = 2**20
-GBK = "gb18030"  # its superset, which can encode any word
+GBK = "gb18030"  # a superset of GBK that can encode any character
 
 
 def in_utf8(blocks: Iterator[bytes]) -> Iterator[bytes]:
@@ -35,7 +35,7 @@ def decoded_output(data: bytes) -> str:
 
 
 def read_text(path: str, most: int = MAX_BYTES) -> str:
-    """The text, with Unix line ends. Bytes of a legacy encoding are kept, so that a path still names its file."""
+    """Return the text, with Unix line ends. Legacy bytes are kept, so that a path still names its file."""
 
     def read() -> bytes:
         with open(path, "rb") as file:

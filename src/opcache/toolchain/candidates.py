@@ -1,4 +1,4 @@
-"""Where tools may be, in the order in which they are tried. Nothing is run here."""
+"""List where tools may be, in the order in which they are tried. Nothing is run here."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ _DRIVERS = (("clang++", "clang"), ("g++", "gcc"), ("c++", "cc"))
 
 
 def compilers(cc: str | None, cxx: str | None) -> list[tuple[str, str]]:
-    """Pairs of a C and a C++ compiler. `cc` and `cxx` are binding."""
+    """Return pairs of a C and a C++ compiler. If `cc` or `cxx` is given, return only that pair."""
     if cc or cxx:
         return [_pair(cc, cxx)]
     from_cc, from_cxx = _program(os.environ.get("CC")), _program(os.environ.get("CXX"))
     pairs = [_pair(from_cc, from_cxx)] if from_cc or from_cxx else []
-    if from_cc and from_cxx:  # only one of the two may be at fault
+    if from_cc and from_cxx:  # try each alone too, since only one of the two may be broken
         pairs += [_pair(None, from_cxx), _pair(from_cc, None)]
     path = os.get_exec_path()
     conda = [f"{prefix}/bin" for prefix in _conda_prefixes()]
@@ -38,7 +38,7 @@ def compilers(cc: str | None, cxx: str | None) -> list[tuple[str, str]]:
         *_named([*path, *conda], r"clang\+\+(-[\d.]+)?"),
         *_named(["/usr/bin"], r"g\+\+(-[\d.]+)?"),
     ]
-    # A launcher's links bear a compiler's name, and lead to whichever comes next on PATH.
+    # Skip links to ccache and the like. They have a compiler's name, but run whichever comes next on PATH.
     pairs += [_pair(None, one) for one in found if os.path.basename(os.path.realpath(one)) not in _LAUNCHERS]
     distinct: dict[tuple[str, ...], tuple[str, str]] = {}
     for pair in pairs:
@@ -47,23 +47,23 @@ def compilers(cc: str | None, cxx: str | None) -> list[tuple[str, str]]:
 
 
 def c_compilers(cc: str | None, cxx: str | None) -> list[str]:
-    """Also those that came without a C++ compiler. `cc` and `cxx` are binding."""
+    """Return C compilers, even those with no C++ compiler. If `cc` or `cxx` is given, return only that one."""
     alone = [] if cc or cxx else _named(os.get_exec_path(), r"cc|(gcc|clang)(-?[\d.]+)?")
     return _distinct([*(pair[0] for pair in compilers(cc, cxx)), *alone])
 
 
 def stock_compilers() -> tuple[str, str]:
-    """Those that torch runs by itself."""
+    """Return the C and C++ compilers that torch would run without opcache."""
     return _pair(_program(os.environ.get("CC")), _program(os.environ.get("CXX")) or "c++")
 
 
 def stock_c_compiler() -> str:
-    """Triton's."""
+    """Return the C compiler that Triton would run without opcache."""
     return _located(_program(os.environ.get("CC")) or shutil.which("gcc") or shutil.which("clang") or "gcc")
 
 
 def stock_home(amd: bool) -> str | None:
-    """Where torch would take the toolkit to be."""
+    """Return the folder in which torch would look for CUDA or ROCm."""
     variables, program, usual = (("ROCM_HOME", "ROCM_PATH"), "hipcc", ROCM_PREFIXES) if amd else _CUDA
     named, found = next(filter(None, map(os.environ.get, variables)), None), shutil.which(program)
     above = found and os.path.dirname(os.path.dirname(os.path.realpath(found) if amd else found))
@@ -71,7 +71,7 @@ def stock_home(amd: bool) -> str | None:
 
 
 def nvccs(home: str | None, cuda_major: int) -> list[str]:
-    """`home` is binding."""
+    """Return the paths of nvcc to try. If `home` is given, return only the one in it."""
     if home:
         return [f"{home}/bin/nvcc"]
     folders = [f"{prefix}/bin" for prefix in (*_conda_prefixes(), *_newest_first(CUDA_PREFIXES))]
@@ -81,7 +81,7 @@ def nvccs(home: str | None, cuda_major: int) -> list[str]:
 
 
 def hipccs(home: str | None) -> list[str]:
-    """`home` is binding."""
+    """Return the paths of hipcc to try. If `home` is given, return only the one in it."""
     if home:
         return [f"{home}/bin/hipcc"]
     wheels = (*folders_of("_rocm_sdk_devel"), *folders_of("_rocm_sdk_core"))
@@ -91,7 +91,7 @@ def hipccs(home: str | None) -> list[str]:
 
 
 def ninjas() -> list[str]:
-    """The one that was installed with opcache, then the others."""
+    """Return the paths of ninja to try, starting with the one that was installed with opcache."""
     try:
         from ninja import BIN_DIR
     except ImportError:
@@ -118,7 +118,7 @@ def _located(program: str) -> str:
 
 
 def _program(value: str | None) -> str | None:
-    """The compiler in a value such as `ccache g++ -pthread`."""
+    """Return the compiler in a value such as `ccache g++ -pthread`."""
     if not value or os.path.isfile(value):
         return value
     try:
@@ -128,7 +128,7 @@ def _program(value: str | None) -> str | None:
 
 
 def _homes(*variables: str) -> list[str]:
-    # People append to these as if they were PATH.
+    # Split at colons, because people append to these variables as if they were PATH.
     return [os.path.abspath(home) for name in variables for home in os.environ.get(name, "").split(":") if home]
 
 

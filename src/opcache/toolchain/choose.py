@@ -1,4 +1,4 @@
-"""The first candidates that pass their trials together."""
+"""Choose a toolchain: the first candidates that pass their trials together."""
 
 from __future__ import annotations
 
@@ -31,13 +31,13 @@ class Chooser:
         self._for_c: Toolchain | None = None
 
     def toolchain(self, with_gpu: bool, gpu: str | None) -> Toolchain:
-        """Raises NoToolchain if no compiler or no ninja works, or if a toolkit that was insisted on does not."""
+        """Return a toolchain. Raise NoToolchain if no compiler or ninja works, or the user's chosen toolkit fails."""
         if (with_gpu, gpu) not in self._chosen:
             self._chosen[with_gpu, gpu] = self._for_gpu(gpu) if with_gpu else self._for_host()
         return self._chosen[with_gpu, gpu]
 
     def c_toolchain(self, cuda_header: str | None) -> Toolchain:
-        """For Triton's modules: a C compiler, and a stand-in for the GPU's driver to link against."""
+        """Return a toolchain for Triton's modules: a C compiler, and a stub of the GPU's driver to link against."""
         if self._for_c is None:
             rejected: list[Rejection] = []
             programs = candidates.c_compilers(self._settings.cc, self._settings.cxx)
@@ -75,7 +75,7 @@ class Chooser:
         return Toolchain(ninja, compiler, own_folders=folders, passed_over=(*broken, *rejected))
 
     def _for_gpu(self, gpu: str | None) -> Toolchain:
-        """If no toolkit works, the result still builds what has no device code, and `no_toolkit` says why not."""
+        """Return a toolchain for a GPU. If no toolkit works, it builds only host code, and `no_toolkit` says why."""
         host, rejected = self._for_host(), list[Rejection]()
         if gpu is None:
             reason = NoToolchain("no GPU is visible, so the target is unknown. Name it with `opcache warm --gpu`", [])
@@ -93,7 +93,7 @@ class Chooser:
         return replace(self._with_toolkit(host, host.compiler, None), no_toolkit=reason)
 
     def _compilers(self, rejected: list[Rejection]) -> Iterator[Compiler]:
-        """Those that work, each tried only when it is needed. One without OpenMP is a last resort."""
+        """Yield the compilers that work, trying each only when it is needed. Those without OpenMP come last."""
         bound = bool(self._settings.cc or self._settings.cxx)
         without_openmp = []
         for pair in candidates.compilers(self._settings.cc, self._settings.cxx):

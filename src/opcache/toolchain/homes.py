@@ -1,4 +1,4 @@
-"""Private folders of links, laid out the way torch expects a toolchain to be."""
+"""Make private folders of links, laid out the way torch expects a toolchain to be."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ from opcache.toolchain.rejection import Rejected
 
 
 def ninja_link(program: str, node_folder: str) -> str:
-    """`program` as `ninja`, in a folder that can go first on PATH without bringing anything else along."""
+    """Return a link named `ninja` to `program`. It is alone in its folder, which can thus go first on PATH."""
     return _made_once(node_folder, ["ninja", program], lambda folder: (folder / "ninja").symlink_to(program)) + "/ninja"
 
 
 def empty_rocm_home(node_folder: str, version: str) -> str:
-    """Enough for torch and DeepSpeed to take their ROCm paths for an op that has no device code."""
+    """Return a ROCm home with only a version, so that torch and DeepSpeed build a host-only op as on ROCm."""
 
     def fill(home: Path) -> None:
         (home / ".info").mkdir()
@@ -37,7 +37,7 @@ def empty_rocm_home(node_folder: str, version: str) -> str:
 
 
 def cuda_folders(toolkit: Toolkit | None, cuda_major: int) -> tuple[list[str], list[str]]:
-    """The folders of headers and of libraries: the toolkit's own first, then those that came with torch."""
+    """Return the folders of headers and of libraries: the toolkit's own first, then those that came with torch."""
     wheels = nvidia_wheels(cuda_major)
     conda = Path(sys.prefix).glob("targets/*-linux")
     includes = [*(toolkit.include_folders if toolkit else ()), *(f"{root}/include" for root in (*wheels, *conda))]
@@ -51,7 +51,7 @@ def cuda_folders(toolkit: Toolkit | None, cuda_major: int) -> tuple[list[str], l
 
 
 def cuda_home(toolkit: Toolkit | None, cuda_major: int, compiler: Compiler, node_folder: str) -> str:
-    """A whole CUDA home out of a partial toolkit, or of none, and the headers and libraries in torch's wheels."""
+    """Return a whole CUDA home, made of a toolkit, which may be partial or absent, and the files in torch's wheels."""
     includes, libraries = cuda_folders(toolkit, cuda_major)
 
     def fill(home: Path) -> None:
@@ -89,7 +89,7 @@ def _link_libraries(sources: Sequence[Path], into: Path) -> None:
 
 
 def stub_driver_folder(header: str, compiler: Compiler, node_folder: str) -> str:
-    """It is only ever given to a linker, and no binary names it, so it never reaches a job."""
+    """Return a folder with a stub libcuda. Only the linker sees it and no binary names it, so no job loads it."""
 
     def fill(folder: Path) -> None:
         _stub_driver(Path(header), folder, compiler)
@@ -99,7 +99,7 @@ def stub_driver_folder(header: str, compiler: Compiler, node_folder: str) -> str
 
 
 def _stub_driver(header: Path, home: Path, compiler: Compiler) -> None:
-    """A libcuda to link against. It defines every function: the linker drops a library that defines none in use."""
+    """Build a libcuda to link against. It defines every function, since the linker drops an unused library."""
     names = set(re.findall(r"\bcu[A-Z]\w+", header.read_text(errors="replace"))) if header.exists() else set()
     names = {name + ending for name in names for ending in ("", "_ptds", "_ptsz")}
     source = home / "libcuda.c"

@@ -1,4 +1,4 @@
-"""The flags with which a compiler builds for a CPU level and some features beyond it."""
+"""Find the flags with which a compiler builds for a CPU level and some features beyond it."""
 
 from __future__ import annotations
 

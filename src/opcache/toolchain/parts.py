@@ -12,7 +12,7 @@ from opcache.toolchain.rejection import NoToolchain, Rejection
 class Demands:
     standard: str  # c++17
     include_folders: tuple[str, ...]  # torch's and Python's
-    headers: tuple[str, ...]  # small ones of torch's, which refuse a compiler that is too old
+    headers: tuple[str, ...]  # small headers of torch's, which refuse a compiler that is too old
     cuda: str | None  # the version that torch was built with
     hip: str | None
 
@@ -51,10 +51,10 @@ class Toolchain:
     ninja: str  # empty for a build of one C file
     compiler: Compiler
     toolkit: Toolkit | None = None
-    gpu_environment: tuple[tuple[str, str], ...] = ()  # what makes torch use the toolkit
-    own_folders: tuple[str, ...] = ()  # all that hold the toolchain's own headers and libraries
+    gpu_environment: tuple[tuple[str, str], ...] = ()  # the variables that make torch use the toolkit
+    own_folders: tuple[str, ...] = ()  # all folders that hold the toolchain's own headers and libraries
     passed_over: tuple[Rejection, ...] = field(default=(), compare=False)
-    no_toolkit: NoToolchain | None = field(default=None, compare=False)  # for when device code turns up after all
+    no_toolkit: NoToolchain | None = field(default=None, compare=False)  # the error if a build has device code
 
     def __str__(self) -> str:
         return ", ".join(str(part) for part in (self.compiler, self.toolkit) if part)

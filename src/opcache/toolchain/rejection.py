@@ -1,4 +1,4 @@
-"""Why a tool is no use."""
+"""The reasons for which a candidate tool is rejected."""
 
 from __future__ import annotations
 

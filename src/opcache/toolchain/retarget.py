@@ -21,7 +21,7 @@ def depends_on_cpu(text: str) -> bool:
 
 
 def retarget(text: str, target: Target, compiler: Compiler, nvcc: bool, features: Collection[str] = ()) -> str:
-    """A command line, or a variable's flags, with the target's level and these features in place of each `native`."""
+    """Replace each `native` in a command line, or a variable's flags, with the target's level and these features."""
 
     def flags(native: re.Match[str]) -> str:
         # As with `native`, a later -march undoes the features, and so does a -mno- flag wherever it stands.
@@ -39,7 +39,7 @@ def retarget(text: str, target: Target, compiler: Compiler, nvcc: bool, features
 
 
 def complete(command: str, output: str, target: Target, compiler: Compiler, device: bool, nvcc: bool) -> str:
-    """A compile command that leaves nothing to the compiler's defaults, and lists every file that it reads."""
+    """Add flags so that a compile command leaves no target to the compiler's defaults, and lists all that it reads."""
     command = command.replace(
         " -MMD ", " -MD ", 1
     )  # -MMD omits what a system header includes, even if it is the user's

@@ -1,4 +1,4 @@
-"""Proof that a tool works: a small build of the same sort as the real ones."""
+"""Check that a tool works, with a small build of the same sort as the real ones."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _LOAD = "import ctypes, sys; ctypes.CDLL('libstdc++.so.6'); ctypes.CDLL(sys.argv
 class Trials:
     """Each method returns if the tool works, and raises `Rejected` if not.
 
-    Only success is remembered: a failure is quick, and whoever mends its cause should not have to clear a record.
+    Only success is cached: a failure is quick, and whoever fixes its cause should not have to clear a cache.
     """
 
     def __init__(self, demands: Demands, node_folder: str) -> None:
@@ -77,7 +77,7 @@ class Trials:
         return Compiler(**{**found, "system_folders": tuple(found["system_folders"])})
 
     def cuda(self, candidate: str) -> Toolkit:
-        """What nvcc says of itself. That sees through a wrapper script; through a link, nvcc cannot find its files."""
+        """Ask nvcc itself, which sees through a wrapper script. Resolve links, or nvcc cannot find its files."""
         nvcc, environment = os.path.realpath(candidate), self._environment
         finished = process.run([nvcc, "--version"], environment, _SECONDS)
         release = re.search(r"release (\d+\.\d+)", finished.output)
@@ -163,7 +163,7 @@ class Trials:
         return found
 
     def _described(self, cc: str, driver: str, language: str) -> Compiler:
-        """What `driver` says of itself."""
+        """Ask `driver` for its family, version and search folders."""
         environment = {name: value for name, value in self._environment.items() if name not in _SEARCH_VARIABLES}
 
         def ask(*flags: str) -> process.Finished:

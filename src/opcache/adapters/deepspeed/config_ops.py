@@ -1,4 +1,4 @@
-"""Which ops a DeepSpeed config makes a job load."""
+"""Work out which ops a DeepSpeed config makes a job load."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ def resembles_one(config: Any) -> bool:
 
 
 def require_valid(config: Any, label: str) -> None:
-    """A value that DeepSpeed would refuse must not pass for one that asks for no op."""
+    """Raise UsageError for a value that DeepSpeed would refuse, so that it does not silently ask for no op."""
     if not resembles_one(config):
         raise UsageError(f"{label} is not a DeepSpeed config: it has no zero_optimization, optimizer or batch size")
     for section in ("optimizer", "zero_optimization"):
@@ -75,12 +75,12 @@ def require_valid(config: Any, label: str) -> None:
 def _setting(config: Any, path: str) -> Any:
     for part in path.split("."):
         config = config.get(part) if isinstance(config, dict) else None
-    # DeepSpeed reads "false" so, and hjson makes a string of Python's False.
+    # Read "true" and "false" as booleans, as DeepSpeed does. hjson also makes a string of Python's False.
     return {"false": False, "true": True}.get(config.strip(", ").lower(), config) if isinstance(config, str) else config
 
 
 def ops_for(config: Mapping[str, Any], trainers_optimizer: str = "") -> Iterator[tuple[str, str]]:
-    """Each op, with the setting that asks for it. "auto" is not known until the job runs, so it asks for both."""
+    """Yield each op with the setting that asks for it. "auto" counts as on and as off, since only the job knows."""
     get = partial(_setting, config)
     devices = {what: get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param")}
     switch, value = "zero_optimization.offload_optimizer.device", devices["optimizer"]
@@ -98,7 +98,7 @@ def ops_for(config: Mapping[str, Any], trainers_optimizer: str = "") -> Iterator
             if offload and reflow:
                 yield from _reflow_ops(op)
         elif not optimizer and offload and get("zero_force_ds_cpu_optimizer") is not False:
-            # accelerate then puts one of DeepSpeed's in the place of the trainer's.
+            # accelerate then replaces the trainer's optimizer with one of DeepSpeed's.
             op, why = _STAND_INS.get(trainers_optimizer.lower(), "cpu_adam"), f"{switch} is {value}"
             yield op, why + (f", for {trainers_optimizer}" if op != "cpu_adam" else ", with no optimizer section")
             if reflow:

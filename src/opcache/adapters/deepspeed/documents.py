@@ -1,4 +1,4 @@
-"""JSON, hjson and YAML as people write them, within limits."""
+"""Parse JSON, hjson and YAML, with limits on depth and size."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from typing import Any
 from opcache.model.errors import UsageError
 
 MAX_DEPTH = 100
-MAX_VALUES = 200_000  # with each YAML alias counted in full
+MAX_VALUES = 200_000  # a YAML alias counts as all the values that it stands for
 
 
 def parse_hjson(text: str, label: str) -> Any:
-    """As DeepSpeed does, with no key twice."""
+    """Parse JSON or hjson as DeepSpeed does, which refuses a duplicate key."""
     import hjson
 
     def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -44,12 +44,12 @@ def _plainly(message: str) -> str:
 
 
 def parse_yaml(text: str, label: str) -> Any:
-    """No tag is acted on: a value that has one of a trainer's own is read as plain data."""
+    """Parse YAML without acting on tags. A value with a trainer's own tag is read as plain data."""
     import yaml
 
     class Loader(yaml.SafeLoader):
         def check_printable(self, data: str) -> None:
-            """A comment may be in a legacy encoding."""
+            """Accept every character, because `read_text` keeps the bytes of a legacy encoding as surrogates."""
 
     def untagged(loader: Loader, node: Any) -> Any:
         if isinstance(node, yaml.ScalarNode):
@@ -79,7 +79,7 @@ def parse_yaml(text: str, label: str) -> Any:
 
 
 def _require_limits(root: Any, label: str) -> None:
-    """Of parsed values, or of YAML's nodes."""
+    """Raise UsageError if a tree of parsed values, or of YAML nodes, is too deep or too large."""
     pending, left = [(root, 0)], MAX_VALUES
     while pending:
         item, depth = pending.pop()

@@ -1,1 +1,1 @@
-"""From logs to causes: `reading`, then `scanning`, then `sightings` in their `context`, then `judging`."""
+"""Find the cause in a log. The steps are `reading`, `scanning`, `sightings` in their `context`, and `judging`."""

@@ -1,4 +1,4 @@
-"""What the lines around a diagnostic say of it. The same words can be a build's, a probe's or a dataset's."""
+"""Classify a diagnostic by the lines around it, since the same words can come from a build, a probe or a dataset."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import takewhile
 from opcache.diagnose.logs.scanning import Spot
 
 _RANK = re.compile(r"\[(?:[Rr]ank ?|default|\d+,(?=\d+\]<std))(\d+)\]|^ *(\d{1,5}): ")
-# pdsh's prefix, told from a tool's own name by its number.
+# The host name that pdsh puts before a line. It must have a digit, which tells it from a tool's name.
 _HOST = re.compile(r"(?!(?:collect2|cc1\w*|\S*(?:gcc|\+\+|clang|ld|python)[\d.-]*):)([a-z\d][\w.-]*\d[\w-]*): ")
 _FRAME = re.compile(r'File "?[^"\s]+"?,? line \d+|\.py:\d+ in \S|^\W*File \S+\.py:\d+, in ')
 _BUILD_FRAME = re.compile(
@@ -44,24 +44,24 @@ def host_of(line: str) -> str | None:
 
 
 def building_rank(spot: Spot) -> int | None:
-    """A compiler's lines have no prefix. The rank that ran it is the one that then reports the failure."""
+    """Return the rank that next reports a failed build. It ran the compiler, whose own lines name no rank."""
     reports = (line for line in spot.after if re.search("CalledProcessError|Error building extension", line))
     return next(map(rank_of, reports), None)
 
 
 def is_source(lead: str) -> bool:
-    """A traceback quotes code, and with it messages that were never printed. `lead` is the text before one."""
+    """Return True if a message is only in code that a traceback quotes. `lead` is the text before the message."""
     return _SOURCE.search(lead[-200:]) is not None
 
 
 def is_warning(spot: Spot, lead: str) -> bool:
-    """A logger that passes stderr on may call each of its lines a warning."""
+    """Return True if the line is a warning, and not an error from a logger that calls all of stderr warnings."""
     passed_on = "WARN" in lead and "Error: " in spot.plain and any("WARN" in frame for frame in _frames(spot) or ())
     return _WARNING.search(lead[-300:]) is not None and not passed_on
 
 
 def is_followed_by_silence(spot: Spot) -> bool:
-    """But for other ranks that get as far, and for what ends the job."""
+    """Return True if nothing follows but other ranks that get as far, and messages about the job's end."""
     lines = takewhile(lambda line: line.strip(" >") and "```" not in line, spot.after)
     return all(
         re.search(r"extensions root|INFO|[Ww]arn|WARN|srun|slurm|\^C|Terminated|(?i:cancel|kill|limit)", line)
@@ -70,7 +70,7 @@ def is_followed_by_silence(spot: Spot) -> bool:
 
 
 def in_failed_step(spot: Spot) -> bool:
-    """After ninja's `FAILED:`, or just before the report that a tool has failed."""
+    """Return True if the line is after ninja's `FAILED:`, or just before the report that a tool has failed."""
     above = next((line for line in _own(spot, above=True) if _STEP_BEGINS.search(line) or _STEP_ENDS.search(line)), "")
     if _STEP_BEGINS.search(above):
         return True
@@ -83,7 +83,7 @@ def in_failed_step(spot: Spot) -> bool:
 
 
 def in_build(spot: Spot) -> bool | None:
-    """Whether it concerns a JIT build's files. None if neither a path nor a traceback tells."""
+    """Return whether the line concerns a JIT build's files, or None if neither a path nor a traceback tells."""
     frames = _frames(spot)
     if frames is not None and _is_ignored(spot):
         return False
@@ -95,7 +95,7 @@ def in_build(spot: Spot) -> bool | None:
 
 
 def in_op_call(spot: Spot) -> bool:
-    """CUDA reports an error a call or two late, so this takes any of the traceback's last frames."""
+    """Return True if any of the traceback's last frames is in an op. CUDA reports an error a call or two late."""
     return any(re.search(r"deepspeed/ops/|torch_extensions", frame) for frame in (_frames(spot) or ())[:4])
 
 
@@ -104,7 +104,7 @@ def _names_other_file(line: str) -> bool:
 
 
 def _frames(spot: Spot) -> list[str] | None:
-    """Those of the traceback that the line ends, innermost first."""
+    """Return the frames of the traceback that the line ends, innermost first, or None if it ends none."""
     lines = _traceback(spot)
     return [line for line in lines if _FRAME.search(line)] if any(map(_FRAME.search, lines[:30])) else None
 
@@ -120,7 +120,7 @@ def _is_ignored(spot: Spot) -> bool:
 
 @lru_cache(maxsize=4)
 def _own(spot: Spot, above: bool) -> list[str]:
-    """The lines above or below, less those of other ranks and hosts."""
+    """Return the lines above or below, without those of other ranks and hosts."""
     lines, rank, host = spot.before if above else spot.after, rank_of(spot.plain), host_of(spot.plain)
     lines = lines if rank is None else [line for line in lines if rank_of(line) in (rank, None)]
     return lines if host is None else [line for line in lines if host_of(line) in (host, None)]

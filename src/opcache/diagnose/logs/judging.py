@@ -1,4 +1,4 @@
-"""From sightings to the cause. Neither a log's first error nor its last is reliable."""
+"""Choose the cause among the sightings. Neither a log's first error nor its last is reliably the cause."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class Cause(NamedTuple):
 
 class Explanation(NamedTuple):
     causes: list[Cause]  # the main one first
-    earlier: list[Cause]  # that the job, or the writer of the post, got past
+    earlier: list[Cause]  # faults that the job, or the writer of the post, got past
     failure: Sighting | None  # with no cause: the error that the catalogue has no fault for
     symptoms: list[Sighting]
     harmless: list[Sighting]
@@ -54,7 +54,7 @@ def described(seen: Sighting) -> dict[str, Any]:
 
 
 def explain(logs: Sequence[Sequence[Sighting]]) -> Explanation:
-    """`logs` are of one job: its ranks, or its stdout and its stderr."""
+    """Return why a job failed. `logs` are all from that job: its ranks, or its stdout and its stderr."""
     everything = [seen for log in logs for seen in log]
     present = {seen.sign.id for seen in everything}
     live = [seen for log in logs for seen in log if _still_stands(seen, log)]
@@ -90,7 +90,7 @@ def _is_fault(seen: Sighting, log: Sequence[Sighting], present: set[str]) -> boo
     if seen.sign.needs == "failed-build":  # the line itself is only a warning
         return not present.isdisjoint(_OF_A_FAILED_BUILD)
     doubtful = seen.alone or seen.sign.needs == "failed-step-or-alone" or faults()[seen.sign.id].stage == "compile"
-    if doubtful and not seen.in_failed_step:  # as the output of a probe, or of a library that does without, would be
+    if doubtful and not seen.in_failed_step:  # it may be from a probe, or a library that can do without
         went_on = _named(_after(seen, log), "training", "finished", "loaded", *_OWN_FAILURES, "timeout")
         went_on = [later for later in went_on if not _is_spoken_for(later, log)]
         return not went_on or (seen.sign.needs == "" and not present.isdisjoint(_OF_A_FAILED_BUILD))
@@ -106,7 +106,7 @@ def _cause(seen: Sighting, present: set[str]) -> Cause:
 
 
 def _still_stands(seen: Sighting, log: Sequence[Sighting]) -> bool:
-    """Not if the job went on to finish, or to train and then die of something else; or the post to a newer error."""
+    """Return False if the job then finished, or trained and died of something else, or the post has a newer error."""
     later = _after(seen, log)
     if any(one.era == NOW and one.introduced_by != seen.introduced_by and _is_error(one) for one in later):
         return False
@@ -122,7 +122,7 @@ def _still_stands(seen: Sighting, log: Sequence[Sighting]) -> bool:
 
 
 def _ranked(causes: Iterable[Cause]) -> list[Cause]:
-    """One for each fault. What is only probable, and a wait, give way to a fault that is certain."""
+    """Return one cause for each fault, best first. A certain fault displaces probable ones and waits."""
     order = {sign: index for index, sign in enumerate(signs())}
     best: dict[str, Cause] = {}
     for cause in sorted(causes, key=lambda c: (c.probable, not c.seen.in_failed_step, order[c.seen.sign])):
@@ -143,12 +143,12 @@ def _weight(cause: Cause) -> tuple[bool, bool, bool, int, int]:
 
 
 def _latest(causes: Sequence[Cause], live: Sequence[Sighting]) -> list[Cause]:
-    """If a post calls all of its errors earlier ones, the whole log among them is the likeliest to be meant."""
+    """Return the best cause that still stands, for a post that calls all of its errors earlier ones."""
     return _ranked(cause for cause in causes if cause.seen in live)[:1]
 
 
 def _unfinished(log: Sequence[Sighting], failure: Sighting | None) -> Iterator[Cause]:
-    """A log that ends while torch is still getting an op."""
+    """Yield the probable cause if the log ends while torch is still waiting for an op or building it."""
     steps = _named(log, "asking", "building", "loaded", "training", "finished", *_OF_A_FAILED_BUILD)
     steps = [step for step in steps if step.era >= PLAIN]
     ending = failure.sign.id if failure else None
@@ -182,7 +182,7 @@ def _failure(current: Sequence[Sighting]) -> Sighting | None:
 
 
 def _is_spoken_for(seen: Sighting, log: Sequence[Sighting]) -> bool:
-    """Any exception looks like a failure of the job's own, but a symptom is none."""
+    """Return True if an exception is also a known symptom, and so is not a failure of the job's own."""
     same = (one for one in log if (one.file, one.line) == (seen.file, seen.line) and one.sign.kind == SYMPTOM)
     return seen.sign.id == "exception" and any(abs(one.order - seen.order) < 4 for one in same)
 

@@ -1,4 +1,4 @@
-"""A log pasted into a post may stand beside earlier attempts. The writer's words tell which is which."""
+"""Tell a post's current error from the earlier attempts pasted beside it, by the writer's words."""
 
 from __future__ import annotations
 
@@ -42,7 +42,7 @@ _COLONS = (":", "\uff1a")
 
 
 def era(spot: Spot, at: int) -> tuple[int, str]:
-    """With the sentence that says so. `at` is where in the line the diagnostic starts."""
+    """Return when the error happened, and the sentence that says so. The diagnostic starts at `at` in the line."""
     line = spot.plain
     if _in_a_sentence(line, at):
         cues = [*reversed(list(_WHEN.finditer(line, 0, at))), *_WHEN.finditer(line, at)]
@@ -65,7 +65,7 @@ def era(spot: Spot, at: int) -> tuple[int, str]:
 
 
 def _is_said_to_be_mended(spot: Spot) -> bool:
-    """By the first sentence after it, if that is not about another error."""
+    """Return True if the first sentence after the error says that it is fixed, and is not about another error."""
     for below in spot.after[:_LINES]:
         words = _INLINE.sub("", below).strip(" *_>")
         mended = _MENDED.search(words) and not _OUTPUT.search(words)
@@ -77,7 +77,7 @@ def _is_said_to_be_mended(spot: Spot) -> bool:
 
 
 def _introduces(words: str, quotes: bool) -> int | None:
-    """A paragraph's last sentence is about what follows it, unless it quotes an error of its own."""
+    """Return the era that a paragraph's last sentence gives to the log below, unless it quotes its own error."""
     *rest, last = re.split(r"(?<=[.!?])\s+(?=\S)|[。\uff01](?=.)", words)
     cues, mended = list(_WHEN.finditer(last)), _MENDED.search(last)
     if cues and cues[-1]["now"] and not (mended and not _BUT.search(last) and len(cues) > 1):

@@ -1,4 +1,4 @@
-"""A log as blocks of bytes in which ASCII is itself, however the log was packed and encoded."""
+"""Read a log as blocks of ASCII-compatible bytes, however it was compressed and encoded."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def _unpacked(file: IO[bytes], path: str, warn: Callable[[str], None]) -> Iterat
 
 
 class _Rewound(io.RawIOBase):
-    """A pipe, with the bytes that were taken from its start."""
+    """A stream that gives the bytes already read from a pipe, and then the rest, because a pipe cannot seek."""
 
     def __init__(self, start: bytes, rest: IO[bytes]) -> None:
         self._start, self._rest = io.BytesIO(start), rest

@@ -13,10 +13,10 @@ from functools import cached_property
 from opcache.host.textfile import GBK, decoded_output
 
 BEHIND, AHEAD = 24_000, 12_000  # bytes of context; a compiler's command alone can take 4,000
-_REACH = 700  # of a line, to each side of a word
+_REACH = 700  # bytes of a line that are kept on each side of a word
 _LINES = 200
 _STRIDE = 8
-_MANY = 8  # words to search a block for
+_MANY = 8  # with more words than this to search a block for, its repeated lines are dropped first
 # A word that has turned up this often is a flood, and is from then on only taken at the ends of each block.
 _FLOOD, _AT_EACH_END = 1000, 2
 _REPEATS = 8
@@ -38,7 +38,7 @@ class Spot:
 
     @cached_property
     def line(self) -> str:
-        """As it was written, less its colours."""
+        """Return the line as it was written, without colour codes."""
         data, at = self._data, self._at
         head = data[max(at - _REACH, 0) : at].rpartition(b"\n")[2]
         tail = data[at : at + _REACH].partition(b"\n")[0]
@@ -50,7 +50,7 @@ class Spot:
 
     @cached_property
     def before(self) -> list[str]:
-        """The lines above, nearest first."""
+        """Return the lines above, nearest first."""
         return _lines(self._data[: self._at])[-2:-_LINES:-1]
 
     @cached_property
@@ -75,7 +75,7 @@ def _lines(data: bytes) -> list[str]:
 
 
 def scan(blocks: Iterable[bytes], words: Iterable[str]) -> Iterator[Spot]:
-    """Each word's places, in the log's order. Before the last block, a line that keeps coming back is passed over."""
+    """Yield each word's places, in the log's order. A line that keeps repeating is skipped until the last block."""
     finder, data, start, number = _Finder(words), b"", 0, 1
     repeats: Counter[int] = Counter()
     blocks = filter(None, blocks)
@@ -95,9 +95,9 @@ def scan(blocks: Iterable[bytes], words: Iterable[str]) -> Iterator[Spot]:
 
 
 class _Finder:
-    """Searching a block for each word would take too long, and a regular expression longer still.
+    """Finds many words in a block at once. One search for each would be too slow, and a regular expression slower.
 
-    But wherever a word of 15 bytes lies, it covers one whole aligned group of 8. So a block's groups, read as
+    Wherever a word of 15 bytes lies, it covers one whole aligned group of 8. So a block's groups, read as
     numbers and looked up in a set, tell which few words are worth searching it for.
     """
 
@@ -115,7 +115,7 @@ class _Finder:
     def places(self, data: bytes, start: int, end: int) -> Iterator[tuple[int, str]]:
         groups = self._groups.intersection(array("Q", data[: len(data) - len(data) % _STRIDE]))
         words = self._short.union(*(self._by_group[group] for group in groups))
-        if len(words) > len(self._short) + _MANY:  # a log that is full of errors says each of them many times
+        if len(words) > len(self._short) + _MANY:  # try the distinct lines first, since errors repeat many times
             distinct = b"\n".join(set(data.split(b"\n")))
             words = {word for word in words if word in distinct} if len(distinct) < len(data) // 2 else words
         for word in filter(bytes.isascii, words) if data.isascii() else words:

@@ -1,4 +1,4 @@
-"""The lines of one log that the catalogue knows."""
+"""Find the lines of one log that match a sign in the catalogue."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from opcache.diagnose.logs import context, prose
 from opcache.diagnose.logs.scanning import Spot, scan
 from opcache.faults.catalogue import FAILURE, FAULT, HARMLESS, SYMPTOM, Sign, signs
 
-_KEPT = 4  # of each sign's first, and of its last
+_KEPT = 4  # how many of each sign's first sightings are kept, and how many of its last
 _TRIED = 40
 _SHOWN = 300
 # Each context that a sign can need, and whether a spot has it. Those not here concern the whole log.
@@ -30,7 +30,7 @@ class Sighting(NamedTuple):
     sign: Sign
     file: str
     line: int
-    order: int  # in its file, where a progress bar can put many on one line
+    order: int  # its position among the file's sightings; a progress bar can put many on one line
     evidence: str
     rank: int | None
     host: str | None
@@ -59,7 +59,7 @@ def sightings_in(file: str, blocks: Iterable[bytes]) -> list[Sighting]:
             at = sign.find(spot.plain) if sign.pattern else max(spot.plain.find(spot.word), 0)
             if at is None:
                 continue
-            if sign.needs:  # its context takes time, and a dataset can fail a thousand times over
+            if sign.needs:  # limit the tries: context is slow to check, and a dataset can fail a thousand times
                 shape = sign, re.sub(r"\b\w*\d\w*", "", spot.plain)
                 tried[shape] += 1
                 if tried[shape] > _TRIED:
