@@ -90,4 +90,4 @@ engine.step()
 step = perf_counter() - began
 torch.distributed.barrier()
 if side == "opcache":  # what it does at exit
-    timing("summary", sys.modules["opcache.loader.cache"].resolver().events._tally._leave)()
+    timing("summary", sys.modules["opcache.loader.cache"].current_cache({}).listeners[0].tally.leave)()

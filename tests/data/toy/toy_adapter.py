@@ -1,4 +1,4 @@
-"""The adapter of toylib. It is the smallest whole one, and mypy checks it against the protocols."""
+"""The adapter of toylib. It is the smallest whole one, and the example that docs/architecture.md points to."""
 
 from __future__ import annotations
 
