@@ -30,6 +30,8 @@ from opcache.store.tier import Outages
 
 _SECONDS_IF_OPTIONAL = 10
 _NAMES_IN_ONE_LISTING = 1000
+# The locks that are held, by process, thread and path. Threads that start together may each make a `JobStores`.
+_held: set[tuple[int, int, str]] = set()
 
 
 class JobStores:
@@ -49,7 +51,6 @@ class JobStores:
         self._seconds_to_fetch = 2 * settings.store_timeout * len(self.all)
         self._bundles = BundleCache(root, self._seconds_to_fetch, say) if root and not is_recording else None
         self._listings: dict[str, set[str] | None] = {}
-        self._locked: set[tuple[int, int, str]] = set()  # by process, thread and key
         self._outbox = Outbox()
 
     def search(self, request: Request, optional: bool = False) -> Search:
@@ -76,24 +77,23 @@ class JobStores:
 
     @contextmanager
     def lock(self, request: Request) -> Iterator[None]:
-        """Wait, for a bounded time, until no other thread on this node is fetching or building the request."""
-        path, holder = self.lock_path(request), (os.getpid(), threading.get_ident(), request.key)
-        if path is None or holder in self._locked:
+        """Keep this node's other threads from fetching or building the request. A thread may nest these blocks."""
+        path = self.lock_path(request)
+        if path is None or (holder := (os.getpid(), threading.get_ident(), path)) in _held:
             yield
             return
-        seconds = max(
-            self._seconds_to_fetch, self._settings.build_timeout if self._settings.compile == "missing" else 0
-        )
+        seconds_to_build = self._settings.build_timeout if self._settings.compile == "missing" else 0
+        seconds = max(self._seconds_to_fetch, seconds_to_build)
 
         def announce(process: str) -> None:
             say(f"waiting up to {seconds} s for process {process}, which is fetching or building {request.name}")
 
         with node_lock(path, seconds, announce):
-            self._locked.add(holder)
+            _held.add(holder)
             try:
                 yield
             finally:
-                self._locked.discard(holder)
+                _held.discard(holder)
 
     def lease(self, request: Request) -> AbstractContextManager[None]:
         """Wait until no other node is building the request. The lease is in the last store, the likeliest shared."""
