@@ -11,6 +11,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from opcache import settings
@@ -31,6 +32,7 @@ from opcache.model.request import Request
 from opcache.model.verdict import LIBRARY, UNLOADABLE
 
 if TYPE_CHECKING:
+    from opcache.host.node import ThisNode
     from opcache.loader.stores import JobStores
     from opcache.store.search import Search
 
@@ -48,7 +50,6 @@ class Cache:
         self.may_compile = self.settings.compile == "missing"
         self.node_folder = None if self._bad_setting else find_node_folder(self.settings.node_dir, warn)
         self._unpacked = Unpacked(self.node_folder, self.settings.scope)
-        self._node = torch_if_any(self.node_folder).node()
         self._opened: JobStores | None = None
         os.environ.update(job_marks())
         self.listeners: list[Listener] = [Summary(self.node_folder), Log(self.settings.log)]
@@ -236,6 +237,11 @@ class Cache:
     def _require_settings(self) -> None:
         if self._bad_setting:
             raise UsageError(f"opcache: {self._bad_setting}")
+
+    @cached_property
+    def _node(self) -> ThisNode:
+        """Describe this node at the first request, since torch may not be on `sys.path` yet when `activate` runs."""
+        return torch_if_any(self.node_folder).node()
 
     @property
     def _stores(self) -> JobStores:
