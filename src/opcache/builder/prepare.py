@@ -113,9 +113,11 @@ def _exact(goal: BuildGoal, target: Target) -> Target:
 
 def _run_worker(group: Sequence[_Planned], environment: dict[str, str], seconds: float) -> str:
     """Have a worker leave an answer in each one's folder, and return what it printed."""
-    task_file, tasks = Path(group[0].folder, "tasks"), [(one.goal.request, one.target, one.folder) for one in group]
-    task_file.write_bytes(pickle.dumps((kind_named(group[0].goal.request.kind), tasks)))
-    command = process.python_command(worker.__name__, str(task_file))
+    # As JSON, because a request may hold a job's own subclass of str, which the worker could not unpickle.
+    builds = json.dumps([(one.goal.request, one.target, one.folder) for one in group])
+    path = Path(group[0].folder, "builds")
+    path.write_bytes(pickle.dumps((kind_named(group[0].goal.request.kind), builds)))
+    command = process.python_command(worker.__name__, str(path))
     # torch would put ccache before the compiler, and a cached result would not be this toolchain's own.
     quiet = {"TORCH_NO_COMPILER_WRAPPER": "1", "PYTHONUNBUFFERED": "1", "CUDA_VISIBLE_DEVICES": ""}
     return process.run(command, {**environment, **quiet}, seconds, group[0].folder).output

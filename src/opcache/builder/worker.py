@@ -12,18 +12,19 @@ from typing import Any
 
 from opcache.adapters.protocol import CommandProducer, Unbuildable
 from opcache.model.errors import OpcacheError
-from opcache.model.request import Request
+from opcache.model.request import Inputs, Request
 from opcache.model.target import Target
 
 ANSWER, LOG = "answer.json", "worker.log"
 
 
-def main(task_file: str) -> None:
+def main(path: str) -> None:
     gc.disable()  # collecting takes a quarter of the time of importing torch
-    kind, tasks = pickle.loads(Path(task_file).read_bytes())  # from the builder, in its private folder
+    kind, text = pickle.loads(Path(path).read_bytes())  # from the builder, in its private folder
+    builds = [(Request(Inputs(*one[0]), *one[1:]), Target(*target), folder) for one, target, folder in json.loads(text)]
     producer: CommandProducer = kind.producer()
-    producer.prepare(tasks[0][0].spec)
-    for request, target, folder in tasks:
+    producer.prepare(builds[0][0].spec)
+    for request, target, folder in builds:
         # Build code keeps state and changes the environment, so each gets a copy of this process.
         child = os.fork()
         if child == 0:
