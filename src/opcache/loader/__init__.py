@@ -1,7 +1,7 @@
 """The loader: it waits for a library that has an adapter to be imported, and then answers its builds.
 
 Every Python under `opcache run` or `opcache enable` imports this module, so it imports nothing that is not loaded
-already, and does nothing until one of those libraries is. `cache.py` tells the story from there.
+already, and does nothing until one of those libraries is. Read `cache.py` for what happens then.
 """
 
 import os

@@ -23,7 +23,7 @@ from opcache.store.search import Search
 
 
 @contextmanager
-def one_rank(request: Request, stores: JobStores, may_compile: bool) -> Iterator[None]:
+def lock_sharing_errors(request: Request, stores: JobStores, may_compile: bool) -> Iterator[None]:
     """Hold the request's lock. If the block fails to build it, the ranks that were waiting raise the same error."""
     lock = stores.lock_path(request)
     if lock is None:
@@ -39,8 +39,8 @@ def one_rank(request: Request, stores: JobStores, may_compile: bool) -> Iterator
     before = error_stamp()
     with stores.lock(request):
         if may_compile and error_stamp() not in (before, None):
-            refused, message = json.loads(read_bytes(error_file))
-            raise Uncacheable(message) if refused else BuildError(message)
+            uncacheable, message = json.loads(read_bytes(error_file))
+            raise Uncacheable(message) if uncacheable else BuildError(message)
         try:
             yield
         except (BuildError, ImportError, Uncacheable) as error:
@@ -56,9 +56,9 @@ def here(request: Request, settings: Settings, stores: JobStores, tell: Callable
 
     goal = BuildGoal(request, [stores.own_target(request)], LOADED)
     with scratch_folder(stores.node_folder) as temporary:
-        own, unguarded = FolderStore(temporary), settings._replace(trusted_keys=None)
+        own, keyless = FolderStore(temporary), settings._replace(trusted_keys=None)
         tell(Event.of(WANTED, request, targets=goal.targets))
-        report = in_job.warm_one(goal, unguarded, [own], stores.node_folder, force=True, dry_run=False)
+        report = in_job.warm_one(goal, keyless, [own], stores.node_folder, force=True, dry_run=False)
         tell(Event.of(COMPILED, request, report=report.to_json()))
         in_job.require_built(report)
         yield Search(request, stores.node, [own], None, warn)
@@ -67,7 +67,7 @@ def here(request: Request, settings: Settings, stores: JobStores, tell: Callable
                 warn(f"no store can be written to, so {request.name} is kept for this node alone")
 
 
-def unloadable(search: Search) -> NoReturn:
+def raise_unloadable(search: Search) -> NoReturn:
     """Raise the ImportError that the job would get without opcache, as for a symbol that is never defined."""
     reasons = dict.fromkeys(verdict.reason for verdict in search.rejected)
     raise ImportError(f"{search.request.name} was built, but cannot be loaded: {'; '.join(reasons)}")

@@ -40,17 +40,20 @@ if TYPE_CHECKING:
 class Cache:
     def __init__(self, saved: Mapping[str, Any], given: Mapping[str, Any] | None) -> None:
         """`saved` are the settings of `opcache enable`, and `given` those of `opcache.activate`."""
-        self._saved, self._scratch, self._announced = saved, dict[int, str](), set[str]()
+        self._saved = saved
+        self._scratch: dict[int, str] = {}  # by process
+        self._announced: set[str] = set()  # the names that this process has said it compiled
         self.configure(given)
 
     def configure(self, given: Mapping[str, Any] | None) -> None:
-        recording = os.environ.get(settings.RECORDING)
+        """Read the settings, open the node folder, choose the listeners and redirect the libraries' caches."""
+        recording = os.environ.get(settings.RECORDING)  # the folder to report in, under `warm -- COMMAND`
         self.is_recording = bool(recording)
         self._read_settings(None if recording else given)  # `warm` outranks what its job passes to `activate`
         self.may_compile = self.settings.compile == "missing"
         self.node_folder = None if self._bad_setting else find_node_folder(self.settings.node_dir, warn)
         self._unpacked = Unpacked(self.node_folder, self.settings.scope)
-        self._opened: JobStores | None = None
+        self._job_stores: JobStores | None = None
         os.environ.update(job_marks())
         self.listeners: list[Listener] = [Summary(self.node_folder), Log(self.settings.log)]
         own_folder = None
@@ -59,7 +62,7 @@ class Cache:
 
             self.listeners.append(recorder := Recorder(recording, self.settings, self._stores))
             own_folder = recorder.folder
-        self._redirected = redirect(self.node_folder, self.settings.scope, own_folder)
+        self._library_caches = redirect(self.node_folder, self.settings.scope, own_folder)
 
     def require(self, request: Request, remark: str | None = None) -> Served:
         self._require_settings()
@@ -105,7 +108,7 @@ class Cache:
         kind = kind_named(request.kind)
         if not self._allows(kind.least_mode):
             search = self._stores.search(request)
-            next(search.accepted(), None)  # for its verdicts
+            next(search.accepted(), None)  # run the search, so that the miss can say why each build was rejected
             raise self._miss(request, search)
         archive = pack_files(request, files, main, seconds, self.settings.sign_key)
         served = self._unpacked.put(archive, unpack=kind.kept_in is None)
@@ -120,12 +123,13 @@ class Cache:
         self._require_settings()
         about = kind_named(kind)
         if about.is_made_by_library:
-            refusal, warning = f", and compiling is off: {reason}", f"the {about.noun} {name} is not cached"
+            message = f"opcache: {name} cannot be cached, and compiling is off: {reason}"
+            warning = f"the {about.noun} {name} is not cached"
         else:
-            refusal = f": {reason}.\nWith --compile missing, each job builds it."
+            message = f"opcache: {name} cannot be cached: {reason}.\nWith --compile missing, each job builds it."
             warning = f"{name} cannot be cached, so it is built as usual"
         if not self._allows(about.least_mode):
-            self._tell(Event(MISS, kind, name, message=(message := f"opcache: {name} cannot be cached{refusal}")))
+            self._tell(Event(MISS, kind, name, message=message))
             raise CacheMiss(message)
         warn(f"{warning}: {reason}")
         self._tell(Event(DECLINED, kind, name, message=reason))
@@ -146,14 +150,14 @@ class Cache:
 
     def remake_folders(self) -> None:
         self._unpacked.is_usable()
-        if self._redirected and not os.path.isdir(self._redirected):
-            mark_in_use(self._redirected)
+        if self._library_caches and not os.path.isdir(self._library_caches):
+            mark_in_use(self._library_caches)
 
     def warn(self, message: str) -> None:
         warn(message)
 
     def _look_up(self, request: Request, may_be_stored: Callable[[], bool], load: bool) -> Served | None:
-        """Look for something that the job can do without."""
+        """Return a build from the node folder or, if `may_be_stored()`, from a store. With `load`, it is opened."""
         served = self._from_node(request, load=load)
         if served is None and may_be_stored():
             with self._stores.lock(request):
@@ -161,28 +165,28 @@ class Cache:
         return served
 
     def _fetch_or_build(self, request: Request, remark: str | None) -> tuple[str, Served]:
-        """Look for something that the job needs, and build it if the mode allows."""
+        """Fetch a build that the job needs, or build it if the mode allows. Return HIT or BUILD, and the build."""
         from opcache.loader import build
 
         stores, search = self._stores, self._stores.search(request)
         self._tell(Event.of(WANTED, request))
-        with build.one_rank(request, stores, self.may_compile):
-            is_new = any(listener.fill(request) for listener in self.listeners)
+        with build.lock_sharing_errors(request, stores, self.may_compile):
+            was_built = any(listener.fill(request) for listener in self.listeners)
             if served := self._find(search):
-                return BUILD if is_new else HIT, served
+                return BUILD if was_built else HIT, served
             if not self.may_compile:
                 raise self._miss(request, search, remark)
-            if is_new and any(verdict.cause in (LIBRARY, UNLOADABLE) for verdict in search.rejected):
-                build.unloadable(search)
+            if was_built and any(verdict.cause in (LIBRARY, UNLOADABLE) for verdict in search.rejected):
+                build.raise_unloadable(search)
             settings.require_tools_to_answer(self.settings)
             with stores.lease(request):
                 if served := self._from_stores(search):  # another node has built it meanwhile
                     return HIT, served
-                with build.here(request, self.settings, stores, self._tell) as search:
-                    return BUILD, self._from_stores(search) or build.unloadable(search)
+                with build.here(request, self.settings, stores, self._tell) as built:
+                    return BUILD, self._from_stores(built) or build.raise_unloadable(built)
 
     def _find(self, search: Search, load: bool = True) -> Served | None:
-        """Look everywhere. The caller holds the lock, so another rank may just have fetched the build."""
+        """Look in the node folder again, as another rank may have filled it during the lock's wait; then the stores."""
         return self._from_node(search.request, search, load) or self._from_stores(search, load)
 
     def _from_node(self, request: Request, search: Search | None = None, load: bool = True) -> Served | None:
@@ -193,6 +197,7 @@ class Cache:
         return None
 
     def _from_stores(self, search: Search, load: bool = True) -> Served | None:
+        """Fetch and unpack the best build that opens. `search` is told only of one that fails on its second try."""
         request = search.request
         for found in search.accepted():
             served = self._unpacked.put(found.archive, unpack=kind_named(request.kind).kept_in is None)
@@ -205,6 +210,7 @@ class Cache:
         return None
 
     def _miss(self, request: Request, search: Search, remark: str | None = None) -> CacheMiss:
+        """Tell the listeners of a miss, and return the error for the caller to raise."""
         from opcache.loader import miss
 
         verdicts = search.explanation()
@@ -245,13 +251,13 @@ class Cache:
 
     @property
     def _stores(self) -> JobStores:
-        if self._opened is None:
+        if self._job_stores is None:
             from opcache.loader.stores import JobStores
 
-            self._opened = JobStores(
+            self._job_stores = JobStores(
                 self.settings, self._node, self.node_folder, self._unpacked.root, self.is_recording
             )
-        return self._opened
+        return self._job_stores
 
 
 _current: Cache | None = None

@@ -1,4 +1,4 @@
-"""Hold the stores' builds against a node, as the loader would, and load nothing."""
+"""`opcache check`: judge the stores' builds for a node, as the loader would, but load nothing."""
 
 from __future__ import annotations
 
@@ -32,9 +32,8 @@ def check(
         if goal.prebuilt:
             return Result(target, PREBUILT)
         if goal.skipped:
-            return Result(
-                target, MISS if goal.failed else SKIPPED, error=f"{goal.request.name}: " * goal.failed + goal.skipped
-            )
+            error = f"{goal.request.name}: {goal.skipped}" if goal.failed else goal.skipped
+            return Result(target, MISS if goal.failed else SKIPPED, error=error)
         node = NamedNode(target, here) if goal.named_targets or (target.gpu and not here.gpus()) else here
         if node_folder is None and kind_named(goal.request.kind).needs_folder:
             title = adapter_named(KINDS[goal.request.kind]).title
@@ -43,15 +42,13 @@ def check(
         for found in search.accepted():
             return Result(target, HIT, found.verdict.build)
         verdicts = search.explanation()
-        headline = "no build of {} fits " + (
-            "this node" if node is here or not any(target) else f"a node with {target.label()}"
-        )
+        which = "this node" if node is here or not any(target) else f"a node with {target.label()}"
 
         def own_target() -> Target:
             return here.target(with_gpu=True)._replace(cpu=miss.cpu_of(goal.request, here, verdicts))
 
         selectors = recipe_flags(goal, own_target)
-        message = miss.message(search, verdicts, node, settings, headline, selectors)
+        message = miss.message(search, verdicts, node, settings, "no build of {} fits " + which, selectors)
         return Result(target, FAILED if search.failures else MISS, error=message, verdicts=verdicts)
 
     return [Report(goal, [result(goal, target) for target in goal.targets]) for goal in goals]

@@ -100,7 +100,7 @@ class _Tally:
         if shared := self._file():
             try:
                 os.write(shared.fileno(), json.dumps(self._own[-1]).encode() + b"\n")
-            except OSError:  # the disk is full, so this process speaks for itself
+            except OSError:  # the disk is full, so this process prints a summary of its own
                 shared.close()
                 self._shared = None
 
@@ -124,6 +124,7 @@ class _Tally:
         return self._shared
 
     def leave(self) -> None:
+        """Print the misses that the job caught, and the summary if this is its last process on the node."""
         if os.getpid() != self.process or self._left:
             return
         self._left = True

@@ -45,11 +45,9 @@ def message(
         where = "on a machine with a toolchain and this node's libraries, or give the node what it lacks"
     words, with_job = [*_opcache(), "warm", *selectors], False
     if not selectors:
-        (names, gpu, special), cpu = (
-            kind_named(request.kind).fill(request, node),
-            target_of(request, node, verdicts).cpu,
-        )
-        where, with_job = special or where, not names
+        names, gpu, machine = kind_named(request.kind).fill(request, node)
+        cpu = target_of(request, node, verdicts).cpu
+        where, with_job = machine or where, not names
         words += [*names, *(["--gpu", gpu] if gpu else []), *(["--cpu", cpu] if cpu else [])]
     words += ["--force"] if UNLOADABLE in causes else []
     words += [word for store in settings.store for word in ("--store", store.removeprefix(READ_ONLY))]

@@ -1,4 +1,4 @@
-"""Open a build's library. The dynamic loader has the last word, since it also sees a symbol that is missing."""
+"""Open a build's library with `dlopen`. That can reject a build whose manifest fits, as for a missing symbol."""
 
 from __future__ import annotations
 

@@ -11,18 +11,18 @@ from opcache.host.stderr import say
 
 
 class Outbox:
-    """Its thread lives only while there is work.
+    """A queue of uploads, with a thread that lives only while there is work.
 
-    It is no daemon: a worker of multiprocessing ends without running `atexit`, but does wait for such a thread.
+    The thread is no daemon: a worker of multiprocessing ends without running `atexit`, but does wait for such a thread.
     """
 
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
-    def send(self, name: str, publish: Callable[[], None]) -> None:
+    def send(self, name: str, upload: Callable[[], None]) -> None:
         with self._lock:
-            self._waiting.append((name, publish))
+            self._waiting.append((name, upload))
             if len(self._waiting) > 1:
                 return
         try:
@@ -32,9 +32,9 @@ class Outbox:
 
     def _drain(self) -> None:
         while True:
-            name, publish = self._waiting[0]
+            name, upload = self._waiting[0]
             try:
-                publish()
+                upload()
             except Exception as error:
                 say(f"warning: {name} was not published: {error}")
             with self._lock:

@@ -40,24 +40,22 @@ class JobStores:
     def __init__(
         self, settings: Settings, node: ThisNode, node_folder: str | None, root: str | None, is_recording: bool
     ) -> None:
-        """`root` is the folder of the node's unpacked builds. A recording takes no short cut past the stores."""
+        """`root` is the folder of the node's unpacked builds. A recording uses no bundles and no short timeout."""
         self._settings, self.node, self.node_folder = settings, node, node_folder
         outages = Outages(node_folder, os.environ.get(JOB, "")) if node_folder else None
         self.all = self._optional = open_stores(settings, say, outages)
         if settings.compile != "never" and not is_recording:
             brief = settings._replace(store_timeout=min(settings.store_timeout, _SECONDS_IF_OPTIONAL))
             self._optional = open_stores(brief, say, outages)
-        # Longer than the holder's own waits, so that the other ranks learn of a store that is down from it.
+        # Wait for a lock longer than its holder waits for the stores, so that only the holder finds one to be down.
         self._seconds_to_fetch = 2 * settings.store_timeout * len(self.all)
         self._bundles = BundleCache(root, self._seconds_to_fetch, say) if root and not is_recording else None
         self._listings: dict[str, set[str] | None] = {}
         self._outbox = Outbox()
 
     def search(self, request: Request, optional: bool = False) -> Search:
-        stores, bundled = (
-            self._optional if optional else self.all,
-            self._bundles if bundles.takes(request.kind) else None,
-        )
+        stores = self._optional if optional else self.all
+        bundled = self._bundles if bundles.takes(request.kind) else None
         return Search(request, self.node, stores, self._settings.trusted_keys, warn, bundled)
 
     def may_have_key(self, request: Request) -> bool:
@@ -107,7 +105,7 @@ class JobStores:
         return leases.lease(stores[-1], folder, target, seconds, announce) if stores else nullcontext()
 
     def own_target(self, request: Request) -> Target:
-        """Return the target that this node needs. With no GPU visible, that has the first in torch's list of GPUs."""
+        """Return the target that this node needs. If no GPU is visible, take the first in torch's arch list."""
         if fixed := kind_named(request.kind).target_of(request):
             return fixed
         target = self.node.target(request.uses_gpu)
@@ -155,6 +153,7 @@ class JobStores:
         return stores
 
     def _may_list(self, folder: str, name: str) -> bool:
+        """Return False if no store has `name` in `folder`. A listing that may be cut short counts as having it."""
         if folder not in self._listings:
             names: set[str] = set()
             for store in self._optional:

@@ -22,7 +22,7 @@ _DAY = 86_400
 _DEFAULT_AGE = 30 * _DAY
 _SCOPE = "[0-9a-f]" * 16
 _SCRATCH = r"opcache-\d+-\w{8}"
-# Small files that nobody will miss once they have lain for so long.
+# Small files: their folder, the pattern of their names, and the age at which they are removed.
 _SMALL = (
     ("locks", r"[0-9a-f]{64}(\.error)?", _DAY),
     ("outages", r"[0-9a-f]{16}", _DAY),
@@ -46,17 +46,17 @@ class _Entry(NamedTuple):
 
 
 def sweep(node_folder: str, limits: Limits, keep: Callable[[Build], bool], dry_run: bool) -> Swept:
-    """Hold what the node has unpacked to the limits, and remove what dead processes have left."""
-    cached, beside = [], 0
+    """Remove the node's cached builds that exceed the limits, and what dead processes have left."""
+    cached, kept_size = [], 0
     for path, scope, build in _cached(node_folder):
         entry = _measured(path, scope)
         if build and keep(build):
-            beside += entry.size
+            kept_size += entry.size
         else:
             cached.append((entry, entry.size, entry.used))
     limits = limits._replace(age=_DEFAULT_AGE) if limits.age is None and limits.size is None else limits
     by_guard: dict[str | None, list[_Entry]] = {}
-    for entry in [*limits.excess(cached, beside), *_leftovers(node_folder, limits.now)]:
+    for entry in [*limits.excess(cached, kept_size), *_leftovers(node_folder, limits.now)]:
         by_guard.setdefault(entry.guard, []).append(entry)
 
     gone, left = [], []

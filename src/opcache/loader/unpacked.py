@@ -39,14 +39,12 @@ class Unpacked:
     def accepted(self, request: Request, node: Node, will_open: bool) -> Iterator[tuple[Verdict, Served]]:
         """Yield each build that fits and is whole, best first."""
         for verdict in best_first(self._verdicts(request, node, will_open)):
-            if verdict.accepted and verdict.manifest and self._is_whole(verdict.build, verdict.manifest):
-                yield (
-                    verdict,
-                    Served(verdict.build, verdict.manifest.main, self._paths(verdict.build, verdict.manifest)),
-                )
+            build, manifest = verdict.build, verdict.manifest
+            if verdict.accepted and manifest and self._is_whole(build, manifest):
+                yield verdict, Served(build, manifest.main, self._paths(build, manifest))
 
     def put(self, archive: Archive, unpack: bool = True, in_memory: bool = False) -> Served:
-        """Return the build as a job gets it. Its files are unpacked here, or with nowhere to write, in memory."""
+        """Return the build as a job gets it. With `unpack`, its files go in the node folder, or else in memory."""
         paths = self._unpack(archive, in_memory) if unpack else {}
         return Served(archive.build, archive.manifest.main, paths, archive.files, archive.data)
 
