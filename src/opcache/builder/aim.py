@@ -40,11 +40,11 @@ class Aim:
         commands, target, nvcc, compiler = self._commands, self._target, self._nvcc, work.toolchain.compiler
         on = [name for name, used in self._chosen().items() if used]
         work.target = work.target._replace(cpu=cpu_label(level_of(target.cpu or ""), on) if self._features else None)
-        # These come last in the search, so that they supply only what is found nowhere else.
+        # CUDA's folders are searched last, so that they supply only what is found nowhere else.
         headers = f" -idirafter {shlex.quote(self._cuda_home)}/include" if self._cuda_home else ""
         libraries = f" -L{shlex.quote(self._cuda_home)}/lib64" if self._cuda_home else ""
         work.compiles = []
-        # The slowest go first, so that no core sits idle at the end.
+        # Device code is the slowest and goes first, so that no core sits idle at the end.
         for command, output, device in sorted(commands.compiles, key=lambda step: not step.device):
             aimed = retarget(command, target, compiler, nvcc and device, on) + headers
             work.compiles.append((complete(aimed, output, target, compiler, device, nvcc and device), output))

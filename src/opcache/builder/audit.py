@@ -33,15 +33,15 @@ def audit(work: Compilation) -> None:
         if written != work.stamps[path]:
             raise _changed(path)
     keyed = {os.path.realpath(path) for path in work.request.paths.values()}
-    others = tuple(f"{folder}/" for folder in (*work.toolchain.own_folders, os.path.realpath(work.folder)))
+    exempt = tuple(f"{folder}/" for folder in (*work.toolchain.own_folders, os.path.realpath(work.folder)))
     named = files_read(work) | _linked(work)
     # A toolchain's header may be a link into a package store, and so count by either of its names.
     paths = {
         os.path.realpath(os.path.join(work.folder, name))
         for name in named
-        if not os.path.normpath(name).startswith(others)
+        if not os.path.normpath(name).startswith(exempt)
     }
-    unkeyed = sorted(path for path in paths - keyed if not path.startswith(others) and work.owns(path))
+    unkeyed = sorted(path for path in paths - keyed if not path.startswith(exempt) and work.owns(path))
     if unkeyed:
         raise Uncacheable(
             f"not published: the compiler read {some_of(unkeyed)}, which opcache's scan did not find, so a change "

@@ -1,4 +1,4 @@
-"""One build in the making: its compiler commands, each as a task for the pool, and what came of them."""
+"""One build while it is compiled: its compiler commands, each as a task for the pool, and what came of them."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from opcache.model.request import Request
 from opcache.model.target import Target, level_of
 from opcache.toolchain.parts import Toolchain
 
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the status of the shell, or of a command that it ran
+
 
 @dataclass(eq=False)
 class Compilation:
@@ -29,7 +31,7 @@ class Compilation:
     outputs: list[str]
     stamps: dict[str, int]  # each source's mtime before any compiler ran
     owns: Callable[[str], bool]  # whether a file that a compiler has read must be in the key
-    results: list[Result] = field(default_factory=list)  # all that this one build answers
+    results: list[Result] = field(default_factory=list)  # of each goal and target that this build serves
     ran: list[tuple[str, str]] = field(default_factory=list)  # each command that has run, and what it printed
     failed_output: str | None = None
     seconds: float = 0
@@ -66,11 +68,15 @@ class _Attempt:
         return [_Step(self, command) for command, _ in self.work.compiles or [(self.work.link, "")]]
 
     def advance(self) -> Sequence[Task]:
+        """Count a step that has succeeded. The link follows the last compiler, and ends the attempt."""
         self.left -= 1
         self.progress.advanced(self.work.label)
-        return [] if self.left > 1 else [_Step(self, self.work.link)] if self.left else self.finish(None)
+        if self.left == 0:
+            return self.finish(None)
+        return [_Step(self, self.work.link)] if self.left == 1 else []
 
     def finish(self, error: str | None, may_revise: bool = True) -> Sequence[Task]:
+        """End the attempt, which makes the pool drop its other steps. Return the next attempt's first steps, if any."""
         self.left = 0
         if may_revise and self.work.revise and self.work.revise(self.work, error):
             return replace(self).first_steps()
@@ -102,13 +108,10 @@ class _Step(Task):
         work.ran.append((self._command, output))
         if status == 0:
             return attempt.advance()
-        is_killed = status in (-signal.SIGKILL, 128 + signal.SIGKILL) or "compiler-oom-killed" in (
-            recognise(output) or ()
-        )
+        is_killed = status in _KILLED or "compiler-oom-killed" in (recognise(output) or ())
         if is_killed and not self.alone:
-            attempt.progress.warn(
-                f"a compiler was killed, probably for memory, in {work.label}; trying that file alone"
-            )
+            warning = f"a compiler was killed, probably for memory, in {work.label}; trying that file alone"
+            attempt.progress.warn(warning)
             return [_Step(attempt, self._command, alone=True)]
         if status is None:
             late = f"error: a compiler did not finish within {seconds:g} s (OPCACHE_BUILD_TIMEOUT)\n{output}"

@@ -1,4 +1,4 @@
-"""Which of a store's builds some requests could use."""
+"""Find the builds in a store that some goals could use."""
 
 from __future__ import annotations
 

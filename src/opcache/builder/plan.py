@@ -41,9 +41,9 @@ def survey(
         exact = (target, target.within(goal.request.gpu_list))
         found = [next(search.accepted(lambda built: any(map(built.serves, exact))), None) for search in searches]
         archive = next((one.archive for one in found if one), None)
-        # A store that is only read has no more to give once the build is found.
-        mattering = [search for store, search in zip(stores, searches) if not (archive and is_marked_read_only(store))]
-        failures = [failure for search in mattering for failure in search.failures]
+        # Once the build is found, a failure of a read-only store does not count.
+        counted = [search for store, search in zip(stores, searches) if not (archive and is_marked_read_only(store))]
+        failures = [failure for search in counted for failure in search.failures]
         for store, search, held in zip(stores, searches, found) if repair else ():
             try:
                 _repair(store, search, held, archive, progress)

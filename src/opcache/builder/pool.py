@@ -19,6 +19,7 @@ class _Running:
         self.child = task.start(self._output)
 
     def is_over(self, timeout: float) -> bool:
+        """Return True if its process has ended, or has made no progress for `timeout` seconds."""
         if self.task.poll():
             self._progressed = time.monotonic()
         return self.child.process.poll() is not None or time.monotonic() - self._progressed > timeout
@@ -54,6 +55,7 @@ def run(tasks: Sequence[Task], slots: int, timeout: float) -> None:
 
 
 def _may_start(task: Task, running: Sequence[_Running], slots: int) -> bool:
-    if not all(one.task.is_wanted() for one in running):  # it may still be writing the file that the new task makes
+    """Return True if there is room for the task. An unwanted one must be stopped first, as they may share a file."""
+    if not all(one.task.is_wanted() for one in running):
         return False
     return not running or (len(running) < slots and not task.alone and not running[0].task.alone)

@@ -79,20 +79,19 @@ def compilations_for(
         environment = {**toolchain.environment(process.clean_environment()), "TMPDIR": scratch}
         output = _run_worker(group, environment, settings.build_timeout)
         for planned in group:
-            goal, result, why_none = planned.goal, planned.result, no_toolkit[planned.choice.gpus]
+            goal, result, why_no_toolkit = planned.goal, planned.result, no_toolkit[planned.choice.gpus]
             answer, log = _answer(planned.folder, output)
             if "error" in answer:
                 status = SKIPPED if goal.optional and answer["unbuildable"] else FAILED
-                # torch refuses a GPU that it does not know before it could turn out that no toolkit knows it either.
-                hint = None if answer["unbuildable"] or toolchain.toolkit else why_none
+                # Say if no toolkit was found, since torch's own error may only be that it does not know the GPU.
+                hint = None if answer["unbuildable"] or toolchain.toolkit else why_no_toolkit
                 give_up(goal, result, answer["error"] + (f"\n{hint}" if hint else ""), log, status)
                 continue
             commands = Commands.from_json(answer["commands"])
             if toolchain.toolkit is None and any(step.device for step in commands.compiles):
-                skipped = f"needs {'hipcc' if torch.hip else 'nvcc'}; name it to see why"
-                give_up(goal, result, skipped, status=SKIPPED) if goal.optional else give_up(
-                    goal, result, str(why_none)
-                )
+                brief = f"needs {'hipcc' if torch.hip else 'nvcc'}; name it to see why"
+                reason, status = (brief, SKIPPED) if goal.optional else (str(why_no_toolkit), FAILED)
+                give_up(goal, result, reason, status=status)
                 continue
             try:
                 work = _compilation(planned, commands, environment, with_nvcc=not torch.hip)
@@ -106,7 +105,7 @@ def compilations_for(
 
 
 def _exact(goal: BuildGoal, target: Target) -> Target:
-    """Return the target with the GPU whose code is to run on it. A job's own CPU leaves no feature open."""
+    """Return the target with the GPU taken from the request's list, and all features if the CPU is the job's own."""
     is_own = goal.why == LOADED and target.cpu == cpu.levels()[-1]
     return target._replace(cpu=features.this_cpu() if is_own else target.cpu).within(goal.request.gpu_list)
 
@@ -124,6 +123,7 @@ def _run_worker(group: Sequence[_Planned], environment: dict[str, str], seconds:
 
 
 def _answer(folder: str, worker_output: str) -> tuple[dict[str, Any], str]:
+    """Return the answer that the worker left in the folder, or an error if it died; and its log."""
     own = Path(folder, worker.LOG)
     log = worker_output + (own.read_text(errors="replace") if own.exists() else "")
     try:

@@ -51,7 +51,6 @@ def warm_selected(
         return Builder(settings, stores, node_folder, lines).warm(goals, dry_run, force)
     with on_slurm(sbatch_options, settings, lines.say) as slurm:
         # The sources that a recipe generates must lie where the tasks can read them.
-        goals = list(
-            map(slurm.partition.narrowed, goals_of(selectors, slurm.folder, False, lines.say, slurm.partition))
-        )
+        goals = goals_of(selectors, slurm.folder, False, lines.say, slurm.partition)
+        goals = [slurm.partition.narrowed(goal) for goal in goals]
         return Builder(settings, stores, node_folder, lines, slurm.build).warm(goals, dry_run, force)

@@ -56,20 +56,18 @@ class Builder:
             raise BuildError(
                 "there is no folder to build in: set OPCACHE_NODE_DIR to a writable one that is not noexec"
             )
-        slots, publisher = (
-            settings.jobs or compiler_slots(),
-            Publisher(stores, settings.sign_key, node_folder, progress),
-        )
+        slots = settings.jobs or compiler_slots()
+        publisher = Publisher(stores, settings.sign_key, node_folder, progress)
         with scratch_folder(node_folder) as scratch:
-            compiled: list[tuple[Report, CommandProducer]] = []
+            to_compile: list[tuple[Report, CommandProducer]] = []
             tasks: list[Task] = []
             for kind in dict.fromkeys(report.goal.request.kind for report in reports):
                 producer, some = kind_named(kind).producer(), [one for one in reports if one.goal.request.kind == kind]
                 if isinstance(producer, CommandProducer):
-                    compiled += [(report, producer) for report in some]
+                    to_compile += [(report, producer) for report in some]
                 else:
                     requests = [report.goal.request for report in some]
                     tasks += producer.tasks(requests, scratch, slots, node_folder, partial(publisher.made, some))
-            compilations = compilations_for(compiled, settings, node_folder, scratch, progress)
+            compilations = compilations_for(to_compile, settings, node_folder, scratch, progress)
             steps = [step for one in compilations for step in one.steps(progress, publisher.compiled)]
             pool.run([*steps, *tasks], slots, settings.build_timeout)

@@ -32,13 +32,13 @@ def kinds_of(nodes: Iterable[Node]) -> list[list[Node]]:
     """Group the nodes that have the same CPU count, GPUs and processor features, and about the same memory."""
     groups: dict[object, list[list[Node]]] = {}
     for node in sorted(nodes, key=lambda node: node.megabytes):
-        sizes = groups.setdefault((node.cpus, frozenset(node.gpus), _telling_features(node)), [])
+        sizes = groups.setdefault((node.cpus, frozenset(node.gpus), _processor_features(node)), [])
         if not sizes or node.megabytes > sizes[-1][0].megabytes * _SAME_MEMORY:
             sizes.append([])
         sizes[-1].append(node)
     return sorted(sorted(kind) for sizes in groups.values() for kind in sizes)
 
 
-def _telling_features(node: Node) -> frozenset[str]:
+def _processor_features(node: Node) -> frozenset[str]:
     features = set(node.features.lower().split(",")) - {"(null)", "", node.name.lower()}
     return frozenset(feature for feature in features if not _NOT_A_PROCESSOR.fullmatch(feature))

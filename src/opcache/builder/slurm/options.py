@@ -37,7 +37,7 @@ _NODES = ("--nodelist", "--exclude")  # `Partition` passes these on, as sbatch w
 _VARIABLES = {"--time": "TIMELIMIT", "--mem": "MEM_PER_NODE", "--array": "ARRAY_INX"}  # others use the option's name
 
 
-def _whole(name: str) -> str:
+def _full_name(name: str) -> str:
     """Return an option's full name, given its short form or any prefix of it, as sbatch allows."""
     known = {*_LONG.values(), *(f"--{one}" for one in _OURS)}
     longer = [one for one in known if one.startswith(name) and name not in known and len(name) > 3]
@@ -57,8 +57,8 @@ class Options:
                 raise UsageError(f"--slurm: {word!r} has a control character in it")
             if word.startswith("-") and len(word) > 1:
                 name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-                self._lines.append((_whole(name), [word]))
-                self._values[_whole(name)] = value
+                self._lines.append((_full_name(name), [word]))
+                self._values[_full_name(name)] = value
             elif self._lines and len(self._lines[-1][1]) == 1:
                 self._lines[-1][1].append(word)
                 self._values[self._lines[-1][0]] = word
@@ -91,7 +91,7 @@ class Options:
         return [f"#SBATCH {shlex.join(line)}" for line in (*lines, *([word] for word in more))]
 
     @contextmanager
-    def outranking_variables(self, more: Sequence[str]) -> Iterator[None]:
+    def hiding_variables(self, more: Sequence[str]) -> Iterator[None]:
         """Hide these options' SBATCH_ variables. Those override a script's lines, but must not beat a command line."""
         given = [*self._values, *(word.partition("=")[0] for word in more), *(f"--{name}" for name in _OURS)]
         names = set(map(_variable, given))

@@ -1,4 +1,4 @@
-"""What a partition's nodes are. Slurm knows neither a CPU's level nor a GPU's capability, so each kind is visited."""
+"""Find a partition's targets by running a short Slurm job, a visit, on each kind of node. Slurm cannot tell them."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class Partition:
     def __init__(self, queue: Queue) -> None:
         self._queue = queue
         self._visited: dict[bool, list[Target]] = {}
-        self._silent: set[str] = set()  # the nodes whose visit failed, and on which a build might too
+        self._unreachable: set[str] = set()  # the nodes whose visit failed, and on which a build might too
 
     def targets(self, with_gpus: bool) -> list[Target]:
         """Return the targets of the partition's nodes. Unless `with_gpus`, no GPU is asked for, or waited for."""
@@ -50,7 +50,7 @@ class Partition:
     def resources(self) -> list[str]:
         """Return options for a building task that every node can meet, where the user has given none."""
         options, each = self._queue.options, MEMORY_PER_COMPILER // 2**20
-        nodes = {node.name: node for kind in self._kinds for node in kind if node.name not in self._silent}
+        nodes = {node.name: node for kind in self._kinds for node in kind if node.name not in self._unreachable}
         memory = min(node.megabytes for node in nodes.values())
         counted = memory >= each  # a site that does not count memory says that a node has 1 MB
         asked = options.value("--cpus-per-task") or ""
@@ -110,7 +110,7 @@ class Partition:
             raise BuildError("\n".join(problems))
         for problem in problems:
             queue.say(f"warning: {problem}\nJobs on those nodes may miss. --gpu and --cpu can name their hardware.")
-        self._silent = {name for names, _ in failures for name in names} - answered
+        self._unreachable = {name for names, _ in failures for name in names} - answered
         return sorted(targets, key=Target.label)
 
     def _submit_visits(self, with_gpus: bool) -> tuple[dict[Task, list[str]], list[tuple[list[str], str]]]:

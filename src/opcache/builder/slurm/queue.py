@@ -28,7 +28,7 @@ _SECONDS_TO_ANSWER = 120
 _SECONDS_TO_APPEAR = 10  # for a result that another node has written
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT".split()
 # A Slurm job that is pending for one of these reasons waits until an administrator changes the limit.
-_HOPELESS = re.compile(
+_NEVER_STARTS = re.compile(
     r"^(Partition(TimeLimit|NodeLimit|Config)|DependencyNeverSatisfied|Invalid|QOSMin|(QOS|Account)NotAllowed)"
     r"|PerJob|PerNode"
 )
@@ -118,7 +118,7 @@ class Queue:
                 states = latest
             yield from self._resubmit_with_gpus(states)
             running = any(state == "RUNNING" for state, _ in states.values())
-            patience = self._settings.queue_timeout + running * self._settings.build_timeout
+            limit = self._settings.queue_timeout + running * self._settings.build_timeout
             self._refresh_folder()
             for task in list(self._active.values()):
                 state, reason = states.get(task.id, ("", ""))
@@ -133,23 +133,21 @@ class Queue:
                     yield self._finish(task, *_read(task))
                 elif now - ended.get(task.id, now) > _SECONDS_TO_APPEAR:
                     yield self._finish(task, None, f"ended with no result{f' ({state})' if state else ''}")
-                elif state == "PENDING" and _HOPELESS.search(reason):
+                elif state == "PENDING" and _NEVER_STARTS.search(reason):
                     yield self._finish(task, None, f"can never start ({reason}){_advice(reason)}", ran=False)
-                elif now - changed > patience:
+                elif now - changed > limit:
                     last = f"{state}: {reason}" if latest is not None else "squeue does not answer"
-                    error = f"was cancelled after {patience} s with no progress ({last})"
+                    error = f"was cancelled after {limit} s with no progress ({last})"
                     yield self._finish(task, None, error, ran=task.id in begun)
             reasons = sorted({reason for state, reason in states.values() if state == "PENDING"} - {"None"})
             if self._active and reasons and not running and now - changed > 5 and announced != ", ".join(reasons):
                 announced = ", ".join(reasons)
-                self.say(
-                    f"waiting up to {patience} s for Slurm to start {count(len(self._active), 'task')}: {announced}"
-                )
+                self.say(f"waiting up to {limit} s for Slurm to start {count(len(self._active), 'task')}: {announced}")
             time.sleep(min(0.5 + (now - start) / 30, 10) if self._active else 0)
 
     def cancel(self) -> None:
         if self._active:
-            ask("scancel", *self._jobs())
+            ask("scancel", *self._arrays())
             self._active.clear()
 
     def _sbatch(self, tasks: Sequence[Task], array: _Array) -> None:
@@ -161,15 +159,15 @@ class Queue:
         executor.update_parameters(job_name="opcache", setup=self.options.directives(array.options), **defaults)
         arguments = [task.argument for task in tasks]
         try:
-            with self.options.outranking_variables(array.options):
-                jobs = within(_SECONDS_TO_ANSWER, lambda: executor.map_array(array.function, arguments))
+            with self.options.hiding_variables(array.options):
+                submitted = within(_SECONDS_TO_ANSWER, lambda: executor.map_array(array.function, arguments))
         except TimeoutError as error:
             raise BuildError(f"sbatch gave {error}") from None
         except submitit.core.utils.FailedJobError as error:
             raise Refusal(f"Slurm refused the job: {str(error).strip()}{_advice(str(error))}") from None
-        for task, job in zip(tasks, jobs):
+        for task, one in zip(tasks, submitted):
             self._active.pop(task.id, None)
-            task.array, task.id, task.log, task.result = array, job.job_id, job.paths.stdout, job.paths.result_pickle
+            task.array, task.id, task.log, task.result = array, one.job_id, one.paths.stdout, one.paths.result_pickle
             self._active[task.id] = task
 
     def _may_add_gpu(self, array: _Array) -> bool:
@@ -200,23 +198,23 @@ class Queue:
         if error:
             self.has_failures = True
             ask("scancel", task.id)
-            error = f"Slurm task {task.id} {error}{self._last_words(task) if ran else ''}"
+            error = f"Slurm task {task.id} {error}{self._log_tail(task) if ran else ''}"
         return Outcome(task, value, error)
 
-    def _last_words(self, task: Task) -> str:
+    def _log_tail(self, task: Task) -> str:
         try:
             lines = task.log.read_bytes()[-2000:].decode(errors="replace").splitlines()
         except OSError:
             return f". It left no log: if it ran, its node cannot write to {self.folder} (set OPCACHE_SLURM_DIR)"
         return "".join(f"\n  {line}" for line in [line for line in lines if not line.startswith("submitit INFO")][-5:])
 
-    def _jobs(self) -> list[str]:
+    def _arrays(self) -> list[str]:
         return sorted({task.partition("_")[0] for task in self._active})
 
     def _states(self) -> dict[str, tuple[str, str]] | None:
         """Return each task's state and the reason for it, or None if the controller cannot be asked."""
         answer = ask(
-            "squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", "-j", ",".join(self._jobs())
+            "squeue", "--noheader", "--array", "--states=all", "--format=%i|%T|%r", "-j", ",".join(self._arrays())
         )
         if not answer.ok and "Invalid job id" not in answer.output:
             return None

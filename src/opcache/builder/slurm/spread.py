@@ -1,4 +1,4 @@
-"""Builds as the tasks of a job array.
+"""Run builds as the tasks of a Slurm job array.
 
 A task hands its archives back, and they are signed and published here. So a node needs no store, credential or key.
 """
@@ -77,12 +77,12 @@ class Slurm:
         self.partition, self.folder = Partition(queue), queue.folder
 
     def build(self, reports: Sequence[Report], stores: Sequence[Store], progress: Progress) -> None:
-        shares = list(_shares(reports))
+        groups = list(_groups(reports))
         settings = self._settings._replace(store=(), sign_key=None, trusted_keys=None)
-        work = [([replace(r.goal, targets=[x.target for x in r.lacking()]) for r in some], settings) for some in shares]
-        tasks = dict(zip(self._queue.submit(run_task, work, self.partition.resources()), shares))
-        job = next(iter(tasks)).id.partition("_")[0]
-        self._queue.say(f"submitted {count(len(tasks), 'task')} as Slurm job {job}, with logs in {self.folder}")
+        work = [([replace(r.goal, targets=[x.target for x in r.lacking()]) for r in some], settings) for some in groups]
+        tasks = dict(zip(self._queue.submit(run_task, work, self.partition.resources()), groups))
+        array_id = next(iter(tasks)).id.partition("_")[0]
+        self._queue.say(f"submitted {count(len(tasks), 'task')} as Slurm job {array_id}, with logs in {self.folder}")
 
         def label(task: Task) -> str:
             return f"{some_of(list(dict.fromkeys(r.goal.request.name for r in tasks[task])))} in task {task.id}"
@@ -112,7 +112,7 @@ class Slurm:
             result.status, result.build, result.error = FAILED, None, str(error)
 
 
-def _shares(reports: Sequence[Report]) -> Iterator[Sequence[Report]]:
+def _groups(reports: Sequence[Report]) -> Iterator[Sequence[Report]]:
     """Yield each task's reports. A goal's targets stay together, since they may turn out to share one build."""
     small = [report for report in reports if bundles.takes(report.goal.request.kind)]
     yield from ([report] for report in reports if not bundles.takes(report.goal.request.kind))
@@ -127,7 +127,7 @@ def run_task(work: tuple[list[BuildGoal], Settings]) -> _Done:
     allotted = os.environ.get("SLURM_CPUS_ON_NODE", "")  # which not every site enforces
     slots = settings.jobs or min(compiler_slots(), int(allotted) if allotted.isdecimal() else 1)
     with scratch_folder(node_folder) as temporary:
-        own, checked = FolderStore(temporary), [_as_seen_here(goal, node_folder) for goal in goals]
+        own, checked = FolderStore(temporary), [_with_local_request(goal, node_folder) for goal in goals]
         reports = Builder(settings._replace(jobs=slots), [own], node_folder, lines).warm(checked, bundle=False)
         for report in reports:
             for result in filter(lambda result: result.error, report.results):
@@ -137,7 +137,7 @@ def run_task(work: tuple[list[BuildGoal], Settings]) -> _Done:
     return _Done([report.results for report in reports], archives)
 
 
-def _as_seen_here(goal: BuildGoal, node_folder: str | None) -> BuildGoal:
+def _with_local_request(goal: BuildGoal, node_folder: str | None) -> BuildGoal:
     """Return the goal with this node's own request, or as failed if its files give that another key."""
     request = goal.request
     try:
