@@ -60,15 +60,15 @@ class Collector:
         return fault
 
     def collect(self) -> Collected:
+        """Read and merge the reports in every folder. A folder that fails is noted, and not read any further."""
         files: dict[Path, bytes] = {}
         failed: dict[str, str] = {}
         for folder in (self._local, *self.shared):
             if fault := bounded(self._seconds, folder, partial(_refresh_and_list, folder, files), self._say):
                 failed[folder] = fault
-        for path in [path for path in list(files) if path.suffix == ".jsonl" and str(path.parent) not in failed]:
-            if str(path.parent) not in failed and (
-                fault := bounded(self._seconds, str(path), partial(_read, path, files), self._say)
-            ):
+        for path in list(files):  # a copy, since a listing that has timed out may still add to it
+            is_wanted = path.suffix == ".jsonl" and str(path.parent) not in failed
+            if is_wanted and (fault := bounded(self._seconds, str(path), partial(_read, path, files), self._say)):
                 failed[str(path.parent)] = fault
         # A job that ran on this node alone may have cleaned a shared folder away, and loses nothing by that.
         only_here = bool(files) and all(str(path.parent) == self._local for path in files)

@@ -40,25 +40,27 @@ class Recorder(Listener):
         """`folder` is the one that `warm` has made on its own node."""
         self._settings, self._stores = settings, stores
         self._reports = reports_in(folder, stores.node_folder, settings.store_timeout)
-        self._fetched: set[str] = set()  # keys
+        self._fetched: set[str] = set()  # the keys that a store has served
         self.folder = self._reports.local  # for the libraries' caches, which start empty so as to hide no request
-        self._reports.arrive()
+        self._reports.announce()
 
     def trusts_copy(self, request: Request) -> bool:
-        """Trust only a library's own copy of what has been reported. The job may have chosen that folder itself."""
+        """Return True only for a library's own copy of a reported build. The job's own cache folder may hold others."""
         return kind_named(request.kind).kept_in is not None and self._reports.has(request.key)
 
     def trusts_stores(self, request: Request) -> bool:
+        """Return False under `--force`, until this node has made the request again."""
         return not self._reports.plan.force or self._reports.has(request.key)
 
     def fill(self, request: Request) -> bool:
+        """Build the request for each named target that the stores lack, and report it. Return True if that compiled."""
         goal, force = BuildGoal(request, self._targets(request), LOADED), self._reports.plan.force
         if self._reports.has(request.key, goal.targets):
             return False
         warm = partial(in_job.warm_one, goal, self._settings, self._stores.all, self._stores.node_folder, force)
-        # A job that `warm` has sent to other nodes may run on many, and one build is enough for all.
-        contested = self._reports.on_another_node and not force and warm(dry_run=True).lacking()
-        with self._stores.lease(request) if contested else nullcontext():
+        # Away from `warm`'s node, take a lease: the job may run on many nodes, and one build is enough for all.
+        needs_lease = self._reports.on_another_node and not force and warm(dry_run=True).lacking()
+        with self._stores.lease(request) if needs_lease else nullcontext():
             report = warm(dry_run=False)
         self._add(request, report.to_json(), {})
         in_job.require_built(report)
@@ -81,7 +83,7 @@ class Recorder(Listener):
             self._fetched.add(request.key)
             self._upload(request, event)
         elif event.what == BUILD and kind.is_made_by_library:
-            # Every rank takes its own measurement. Only the recipe's is published, so the next recording gets that.
+            # Every rank takes its own measurement. Upload only the node's first, so that store and recipe agree.
             with self._stores.lock(request):
                 if kind.is_code or request.key in self._fetched or not self._reports.has(request.key):
                     self._upload(request, event)

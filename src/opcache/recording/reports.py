@@ -25,9 +25,9 @@ from opcache.model.request import digest_of
 from opcache.model.target import Target
 
 PLAN = "OPCACHE_RECORDING_PLAN"
-# Commit 71ab61f reads its options from the first, and reports in the second. The job or `warm` may be of that release.
+# Release 71ab61f reads its plan from OPTIONS_FILE and reports in COMMON_FILE. The job or `warm` may be that release.
 OPTIONS_FILE, COMMON_FILE = "options.json", "requests.jsonl"
-MOST_SECONDS = 30  # for one touch of a shared folder
+MOST_SECONDS = 30  # for one access to a shared folder
 ADVICE = "Name a folder that all nodes share with --shared-dir."
 
 
@@ -46,11 +46,13 @@ class Plan(NamedTuple):
 
 
 class Reports:
+    """Writes one process's reports, and remembers what the node has reported."""
+
     def __init__(self, folder: str, node_folder: str | None, seconds: float) -> None:
         """`folder` is the one on `warm`'s node."""
         options = Path(folder, OPTIONS_FILE)
         self.on_another_node = not os.path.isfile(options)
-        self.plan, self._id = Plan(), None
+        self.plan, self._id = Plan(), None  # with no id, `warm` is that release, and knows no unfinished requests
         if PLAN in os.environ:
             self.plan, self._id = Plan(*json.loads(bytes.fromhex(os.environ[PLAN]))), os.urandom(6).hex()
         elif not self.on_another_node:
@@ -63,7 +65,7 @@ class Reports:
         moved = self.on_another_node and node_folder
         self.local = f"{node_folder}/scratch/{os.path.basename(folder)}" if moved else folder
 
-    def arrive(self) -> None:
+    def announce(self) -> None:
         """Tell `warm` that the loader has started on this node."""
         self._write(f"{digest_of(os.fsencode(os.uname().nodename))[:16]}.arrived", b"")
 
@@ -127,12 +129,12 @@ def reports_in(folder: str, node_folder: str | None, seconds: float) -> Reports:
     return Reports(folder, node_folder, seconds)
 
 
-def bounded(seconds: float, path: str, touch: Callable[[], object], tell: Callable[[str], None]) -> str | None:
-    """Call `touch`, which may hang on a dead mount. Return why it failed, or None."""
+def bounded(seconds: float, path: str, access: Callable[[], object], tell: Callable[[str], None]) -> str | None:
+    """Call `access` with a time limit, since it may hang on a dead mount. Return why it failed, or None."""
 
     def attempt() -> str | None:
         try:
-            touch()
+            access()
         except OSError as error:
             return str(error.strerror or error).lower()
         return None
@@ -146,4 +148,5 @@ def bounded(seconds: float, path: str, touch: Callable[[], object], tell: Callab
 
 
 def _mark(key: str, targets: Sequence[Target]) -> str:
+    """Return the name of the file in `done` that says that the key has been reported for these targets."""
     return digest_of(" ".join([key, *(target.label() for target in targets)]).encode())

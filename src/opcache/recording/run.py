@@ -56,7 +56,7 @@ class Recording:
         cpus = targets.cpu_levels(selectors.cpus, this_node=True) if selectors.cpus else []
         gpus = targets.gpus(selectors.gpus, torch_if_any(node_folder), True, False) if selectors.gpus else []
         if path:
-            self._touching_recipe(lambda: save.require_writable(path))
+            self._with_time_limit(lambda: save.require_writable(path))
         if reason := unfit_to_publish(self.settings):
             raise UsageError(f"jobs would reject what is built: {reason}")
         settings = trusting_own_key(self.settings)
@@ -65,8 +65,8 @@ class Recording:
         if failures:
             raise StoreError(f"the command was not started: {'; '.join(failures)}")
 
-        told, likely = Plan(cpus, gpus, force, for_recipe=bool(path)), self._likely_shared(stores)
-        with collector(told, self.shared_folder, likely, node_folder, settings.store_timeout, self.say) as reports:
+        job_plan, likely = Plan(cpus, gpus, force, for_recipe=bool(path)), self._likely_shared(stores)
+        with collector(job_plan, self.shared_folder, likely, node_folder, settings.store_timeout, self.say) as reports:
             try:
                 status = job(settings._replace(compile="missing"), reports.variables())
             except KeyboardInterrupt:
@@ -75,7 +75,7 @@ class Recording:
                 raise
             seen = reports.collect()
             ok = self._conclude(seen, reports, status)
-            # While the folders last, since the job may have written sources into the cache folders that lie in them.
+            # Finish before the folders are removed: the job may have written sources into the caches inside them.
             requests = finish(seen, builder, force)
 
         known, more = {request["key"] for request in requests}, list(self._follow_ups(requests, seen, gpus))
@@ -112,20 +112,19 @@ class Recording:
         unbuilt = [request["name"] for request in seen.requests if request["status"] in (FAILED, PLANNED)]
         doubt = f"the job did not build {some_of(unbuilt)}, and then asked for less" if unbuilt else None
         try:
-            lines, saved = self._touching_recipe(lambda: save.save(recipe, path, unfinished, doubt))
+            lines, saved = self._with_time_limit(lambda: save.save(recipe, path, unfinished, doubt))
         except OpcacheError as error:
             spare = os.path.join(tempfile.mkdtemp(prefix="recipe-", dir=self.node_folder), os.path.basename(path))
             write_recipe(recipe, spare)
             lines, saved = [f"{error}\nIt is in {spare} instead."], False
         skipped = [entry for entries in recipe.tables.values() for entry in entries if entry.get("skipped")]
-        for line in [
-            *lines,
-            *(f"warning: the recipe cannot rebuild {one['name']}: {one['skipped']}" for one in skipped),
-        ]:
+        lines += [f"warning: the recipe cannot rebuild {one['name']}: {one['skipped']}" for one in skipped]
+        for line in lines:
             self.say(line)
         return saved
 
-    def _touching_recipe(self, call: Callable[[], T]) -> T:
+    def _with_time_limit(self, call: Callable[[], T]) -> T:
+        """Make a call that accesses the recipe's file, which may lie on a dead mount."""
         path, seconds = self.recipe_path, self.settings.store_timeout
         try:
             return within(seconds, call, lambda: self.say(f"waiting up to {seconds:g} s for {path}"))
