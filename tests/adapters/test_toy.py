@@ -87,3 +87,13 @@ def test_an_output_outside_the_builds_own_folder_is_not_published(site, old, new
     edit_toylib(site, old, new)
     assert error in site.opcache("warm", "toy", status=1).err
     assert not site.archives()
+
+
+def test_a_spec_may_hold_the_jobs_own_kind_of_string(site):
+    site.script("""
+        import toy_adapter, toylib
+        from opcache.loader.cache import current_cache
+        class Text(str): pass
+        result(current_cache({}).require(toy_adapter.request_for({**toy_adapter.DEFAULT, "value": Text("7")})).main)
+    """)
+    assert site.run("missing").result == "lib/toy.so"

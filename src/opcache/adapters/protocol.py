@@ -37,8 +37,11 @@ class Cache(Protocol):
     def require(self, request: Request, remark: str | None = None) -> Served:
         """Return a build that fits, opened if it is a library. Raise BuildError, or CacheMiss with the `remark`."""
 
-    def look_up(self, request: Request, unlikely: bool = False) -> Served | None:
-        """Return a build that fits, or None. Say `unlikely` of requests that come by the hundred and mostly miss."""
+    def look_up(self, request: Request, unlikely: bool = False, is_code: bool = True) -> Served | None:
+        """Return a build that fits, or None. Say `unlikely` of requests that come by the hundred and mostly miss.
+
+        `is_code` repeats the kind's, so that a hit need not import the kind.
+        """
 
     def has(self, request: Request) -> bool:
         """Return True if `require` would hit. Nothing is opened or reported."""

@@ -72,12 +72,12 @@ class Cache:
         self._tell(Event.of(what, request, served=served, seconds=time.perf_counter() - began))
         return served
 
-    def look_up(self, request: Request, unlikely: bool = False) -> Served | None:
+    def look_up(self, request: Request, unlikely: bool = False, is_code: bool = True) -> Served | None:
         self._require_settings()
         began, served = time.perf_counter(), None
         if all(listener.trusts_stores(request) for listener in self.listeners):
             served = self._look_up(request, lambda: not unlikely or self._stores.may_have_key(request), load=True)
-        seconds, is_code = time.perf_counter() - began, kind_named(request.kind).is_code
+        seconds = time.perf_counter() - began
         self._tell(Event.of(HIT if served else WANTED, request, served=served, seconds=seconds, is_code=is_code))
         return served
 

@@ -46,7 +46,7 @@ def patch(cache: Cache) -> None:
         if request is None:
             benchmark()
             return False
-        served = cache.look_up(request)
+        served = cache.look_up(request, is_code=False)
         timings = served and _timings(served.files.get(served.main) or read_bytes(served.path), configs)
         if timings and cache.is_recording:  # a recipe needs every kernel and launcher that a benchmark would have met
             for config in configs:
