@@ -13,8 +13,7 @@ from contextlib import redirect_stdout
 from types import ModuleType
 from typing import Any
 
-from opcache.adapters.deepspeed.builders import import_builders
-from opcache.adapters.deepspeed.catalogue import ops_of
+from opcache.adapters.deepspeed.catalogue import import_builders, ops_of
 from opcache.adapters.deepspeed.probes import answer_cuda_version
 from opcache.adapters.deepspeed.request import TREES, deepspeed_folder
 from opcache.adapters.protocol import Choice, Tools, Unbuildable

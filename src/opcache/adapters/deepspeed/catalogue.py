@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from contextlib import suppress
 from functools import cache
+from types import ModuleType
 from typing import Any, NamedTuple
 
-from opcache.adapters.deepspeed.builders import import_builders
 from opcache.adapters.deepspeed.request import deepspeed_folder
 from opcache.adapters.torch.request import has_device_code
 from opcache.environment.torch import installed_torch
@@ -33,6 +34,26 @@ def ops_of(accelerator: str) -> dict[str, Op]:
         except process.NoAnswer as error:
             raise OpcacheError(f"cannot list the ops of the DeepSpeed in {deepspeed_folder()}: {error}") from None
     return {name: Op(*listed[name]) for name in sorted(listed)}
+
+
+def import_builders(accelerator: str) -> dict[str, Any]:
+    """Return an instance of each op's builder, by the op's name. For child processes only.
+
+    This imports them without the rest of DeepSpeed, as its own setup.py does. `import deepspeed` takes seconds, probes
+    every op, and can fail where there is no GPU, no nvcc or no HOME.
+    """
+    root = deepspeed_folder()
+    os.environ["DS_ACCELERATOR"] = accelerator
+    package, ops = ModuleType("deepspeed"), ModuleType("deepspeed.ops")
+    package.__path__, ops.__path__ = [root], [f"{root}/ops"]
+    vars(package)["ops"] = ops
+    # DeepSpeed does without each of these if importing it fails. A user's `op_builder` would replace its own.
+    absent: dict[str, Any] = dict.fromkeys(("deepspeed.utils", "op_builder", "accelerator", "pynvml"))
+    sys.modules.update({"deepspeed": package, "deepspeed.ops": ops, **absent})
+
+    from deepspeed.ops.op_builder.all_ops import ALL_OPS
+
+    return {name: builder for name, builder in ALL_OPS.items() if name != "deepspeed_not_implemented"}
 
 
 def main(accelerator: str, torch_version: str) -> None:
