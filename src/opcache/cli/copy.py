@@ -12,7 +12,7 @@ from opcache import settings as configuration
 from opcache.builder.needed import Needed
 from opcache.builder.needed import needed as needed_builds
 from opcache.builder.selected import goals_of
-from opcache.cli.listing import described, remark_on
+from opcache.cli.builds import described, remark_on
 from opcache.cli.parser import settings_of
 from opcache.cli.requests import selectors_of
 from opcache.cli.status import DONE, FAILED, clean_up_on_signals

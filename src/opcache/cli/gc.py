@@ -9,9 +9,8 @@ from typing import Any
 
 from opcache.builder.selected import goals_of
 from opcache.cli import quantities
-from opcache.cli.listing import Visit
+from opcache.cli.builds import Visit, may_change, removed, report_errors, show_removed
 from opcache.cli.parser import settings_of
-from opcache.cli.remove import may_change, removed, report_errors, show_removed
 from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import say, show, show_json, size_text
 from opcache.host.folder import find_node_folder

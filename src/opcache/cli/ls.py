@@ -6,7 +6,7 @@ from argparse import Namespace
 from typing import Any
 
 from opcache.adapters import known_kind
-from opcache.cli.listing import Visit, with_manifests
+from opcache.cli.builds import Visit, with_manifests
 from opcache.cli.parser import settings_of
 from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import show, show_json, show_table, size_text

@@ -6,9 +6,8 @@ from argparse import Namespace
 from collections.abc import Collection
 from typing import Any
 
-from opcache.cli.listing import Visit, is_meant, nothing_named
+from opcache.cli.builds import Visit, is_meant, may_change, nothing_named, removed, report_errors, show_removed
 from opcache.cli.parser import settings_of
-from opcache.cli.remove import may_change, removed, report_errors, show_removed
 from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import say, show_json
 from opcache.host.folder import find_node_folder

@@ -6,7 +6,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-from opcache.cli.listing import Visit, is_meant, nothing_named, with_manifests
+from opcache.cli.builds import Visit, is_meant, nothing_named, with_manifests
 from opcache.cli.parser import settings_of
 from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import show, show_json

@@ -5,9 +5,8 @@ from __future__ import annotations
 from argparse import Namespace
 from typing import Any
 
-from opcache.cli.listing import Visit, described
+from opcache.cli.builds import Visit, described, may_change, removed, report_errors
 from opcache.cli.parser import settings_of
-from opcache.cli.remove import may_change, removed, report_errors
 from opcache.cli.status import DONE, FAILED
 from opcache.cli.text import show, show_json, show_table
 from opcache.model.errors import StoreError
