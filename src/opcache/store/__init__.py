@@ -17,10 +17,9 @@ _Opened = tuple[Store, Callable[[], None]]  # a backend, and what to call before
 
 
 def _bucket(place: str, timeout: float, announce: Callable[[str], None] | None) -> _Opened:
-    from opcache.store.s3 import import_boto3
-    from opcache.store.s3_sockets import GuardedS3Store
+    from opcache.store.s3 import S3Store, import_boto3
 
-    return GuardedS3Store(Bucket.parse(place), timeout), import_boto3
+    return S3Store(Bucket.parse(place), timeout), import_boto3
 
 
 def _path(place: str, timeout: float, announce: Callable[[str], None] | None) -> _Opened:

@@ -17,6 +17,7 @@ from opcache.model.build import ROOT
 from opcache.model.errors import Gone, StoreDown, StoreError
 from opcache.model.location import Bucket
 from opcache.store.protocol import File
+from opcache.store.s3_sockets import guard_connections
 
 T = TypeVar("T")
 _CONNECT_SECONDS, _READ_SECONDS, _ATTEMPTS = 5, 20, 5
@@ -224,6 +225,7 @@ class S3Store:
         client = session.client("s3", endpoint_url=options.get("endpoint"), config=config)
         if self._pays:
             client.meta.events.register("before-parameter-build.s3", _agree_to_pay)
+        guard_connections(client)
         return client
 
     def _explain(self, error: Exception, verb: str) -> tuple[type[StoreError], str]:

@@ -8,18 +8,13 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from opcache.store.s3 import S3Store
 
-
-class GuardedS3Store(S3Store):
-    def _connect(self) -> Any:
-        client = super()._connect()
-        session = getattr(getattr(client, "_endpoint", None), "http_session", None)
-        pools = getattr(session, "_pool_classes_by_scheme", {})
-        for scheme, pool in pools.items():
-            connection = type(pool.ConnectionCls.__name__, (_GuardedConnection, pool.ConnectionCls), {})
-            pools[scheme] = type(pool.__name__, (pool,), {"ConnectionCls": connection})
-        return client
+def guard_connections(client: Any) -> None:
+    session = getattr(getattr(client, "_endpoint", None), "http_session", None)
+    pools = getattr(session, "_pool_classes_by_scheme", {})
+    for scheme, pool in pools.items():
+        connection = type(pool.ConnectionCls.__name__, (_GuardedConnection, pool.ConnectionCls), {})
+        pools[scheme] = type(pool.__name__, (pool,), {"ConnectionCls": connection})
 
 
 class _GuardedConnection:
