@@ -13,7 +13,7 @@ from typing import Any
 from opcache.adapters.triton import values
 from opcache.adapters.triton.compat import code_variables, jit_function, lookup
 from opcache.adapters.triton.installed import triton_folder, triton_version
-from opcache.adapters.triton.reads import reads_of
+from opcache.adapters.triton.reads import leaves, reads_of
 from opcache.adapters.triton.request import KERNEL, for_kernel
 from opcache.host.memo import file_digest
 from opcache.model.errors import Uncacheable
@@ -157,12 +157,8 @@ def _active_driver() -> Any:
 
 def _is_plain(value: Any) -> bool:
     """Return True if the value's text is the same in every process."""
-    language = sys.modules["triton.language"]
-    if isinstance(value, language.constexpr):
-        return _is_plain(value.value)
-    if isinstance(value, (tuple, list)):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, (int, float, str, language.dtype))
+    dtype = sys.modules["triton.language"].dtype
+    return all(leaf is None or isinstance(leaf, (int, float, str, dtype)) for leaf in leaves(value))
 
 
 def _listed(named: Mapping[str, Any], shown: Callable[[Any], bool]) -> str:

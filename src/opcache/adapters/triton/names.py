@@ -62,12 +62,8 @@ def imports_in(code: CodeType) -> list[str]:
 
 
 def _instructions(code: CodeType) -> Iterator[list[dis.Instruction]]:
-    for one in _nested(code):
-        yield [step for step in dis.get_instructions(one) if step.opname != "EXTENDED_ARG"]
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
+    """Yield the instructions of the code, and then those of each function inside it."""
+    yield [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from _instructions(constant)

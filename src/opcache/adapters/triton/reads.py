@@ -18,7 +18,7 @@ _ABSENT = object()
 def reads_of(kernel: Any, constants: Mapping[str, Any]) -> dict[str, str]:
     """Return the key's fields for the globals of a kernel, of what it calls, and of functions among its constants."""
     values: set[str] = set()
-    passed = [leaf for constant in constants.values() for leaf in _leaves(constant) if is_jit(leaf)]
+    passed = [leaf for constant in constants.values() for leaf in leaves(constant) if is_jit(leaf)]
     functions = {id(one): one for one in (kernel, *passed)}
     queue = list(functions.values())
     for function in queue:  # the loop appends the functions that it finds
@@ -27,7 +27,7 @@ def reads_of(kernel: Any, constants: Mapping[str, Any]) -> dict[str, str]:
         for first, *rest in names.in_source(function.src):
             start = cells[first].cell_contents if first in cells else function.fn.__globals__.get(first, _ABSENT)
             value = _followed(start, rest)
-            for leaf in _leaves(value):
+            for leaf in leaves(value):
                 if is_jit(leaf) and id(leaf) not in functions:
                     queue.append(functions.setdefault(id(leaf), leaf))
             if value is not _ABSENT and not is_jit(value):
@@ -60,10 +60,11 @@ def _text(name: str, value: Any) -> str:
     return repr(value)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[Any]:
+    """Yield the values inside any constexprs, tuples and lists."""
     if isinstance(value, sys.modules["triton.language"].constexpr):
-        yield from _leaves(value.value)
+        yield from leaves(value.value)
     elif isinstance(value, (tuple, list)):
-        yield from (leaf for item in value for leaf in _leaves(item))
+        yield from (leaf for item in value for leaf in leaves(item))
     else:
         yield value
