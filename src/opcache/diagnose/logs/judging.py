@@ -69,7 +69,8 @@ def explain(logs: Sequence[Sequence[Sighting]]) -> Explanation:
     if not causes and not (failure and failure.sign.id != "time-limit" and not unexplained):
         causes = standing(MENTIONED) if failure is None or failure.sign.kind == FAILURE else []
         causes = causes or _not_in_log([seen for seen in live if seen.era > EARLIER], failure)
-        causes = causes or ([] if failure else [cause._replace(probable=True) for cause in _latest(possible, live)])
+        if not causes and not failure:  # a post may call all of its errors earlier ones
+            causes = [cause._replace(probable=True) for cause in standing(EARLIER, MENTIONED, PLAIN, NOW)[:1]]
     named = {cause.fault.id for cause in causes} | {other for cause in causes for other in cause.fault.explains}
     past = [c for c in possible if c.fault.id not in named and (c.seen.era < PLAIN or c.seen.in_failed_step)]
     shown = {(cause.seen.file, cause.seen.line) for cause in causes}
@@ -140,11 +141,6 @@ def _ranked(causes: Iterable[Cause]) -> list[Cause]:
 def _weight(cause: Cause) -> tuple[bool, bool, bool, int, int]:
     stage, failed = cause.fault.stage, cause.seen.in_failed_step and "Error: " not in cause.seen.evidence
     return stage == "wait", cause.probable, not failed, 0 if failed else STAGES.index(stage), cause.seen.order
-
-
-def _latest(causes: Sequence[Cause], live: Sequence[Sighting]) -> list[Cause]:
-    """Return the best cause that still stands, for a post that calls all of its errors earlier ones."""
-    return _ranked(cause for cause in causes if cause.seen in live)[:1]
 
 
 def _unfinished(log: Sequence[Sighting], failure: Sighting | None) -> Iterator[Cause]:
