@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from functools import cache
+from itertools import takewhile
 
 CPUINFO = "/proc/cpuinfo"
 
@@ -23,13 +25,10 @@ def machine() -> str:
 
 @cache
 def features() -> frozenset[str]:
-    try:
-        with open(CPUINFO, "rb") as lines:
-            for line in lines:
-                if line.startswith((b"flags", b"Features")):
-                    return frozenset(line.partition(b":")[2].decode().split())
-    except OSError:
-        pass
+    with suppress(OSError), open(CPUINFO, "rb") as lines:
+        for line in lines:
+            if line.startswith((b"flags", b"Features")):
+                return frozenset(line.partition(b":")[2].decode().split())
     return frozenset()
 
 
@@ -40,12 +39,7 @@ def levels() -> tuple[str, ...]:
         import archspec.cpu
 
         return levels_up_to(archspec.cpu.host().generic.name)
-    found = []
-    for level, added in X86_LEVELS.items():
-        if not features().issuperset(added.split()):
-            break
-        found.append(level)
-    return tuple(found)
+    return tuple(takewhile(lambda level: features().issuperset(X86_LEVELS[level].split()), X86_LEVELS))
 
 
 def known_levels() -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 from opcache.host.deadline import require_answer
@@ -25,11 +26,9 @@ def shipped() -> dict[str, str]:
 
 def with_included(given: str) -> list[Recipe]:
     """Return a recipe, given by name or path, and all that it includes. Its targets outrank theirs."""
-    found: list[Recipe] = []
-    for recipe in _walk(given, None, ()):
-        if len(found) == MAX_RECIPES:
-            raise UsageError(f"{given} includes more than {MAX_RECIPES} recipes")
-        found.append(recipe)
+    found = list(islice(_walk(given, None, ()), MAX_RECIPES + 1))
+    if len(found) > MAX_RECIPES:
+        raise UsageError(f"{given} includes more than {MAX_RECIPES} recipes")
     return found
 
 
