@@ -27,11 +27,11 @@ def show_json(document: object) -> None:
     print(json.dumps(document, indent=2))
 
 
-def wrapped(text: str, indent: str = "  ") -> str:
+def wrapped(text: str) -> str:
     import textwrap
 
     options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False}
-    return textwrap.fill(text, 110, initial_indent=indent, subsequent_indent=indent, **options)
+    return textwrap.fill(text, 110, initial_indent="  ", subsequent_indent="  ", **options)
 
 
 def size_text(size: float) -> str:
