@@ -112,9 +112,8 @@ def _needed(arguments: Namespace, settings: Settings, source: Store) -> Needed |
     if not selectors.name_something:
         raise UsageError("--gpu and --cpu narrow what an op, --config or --recipe selects: name one of those")
     node_folder = find_node_folder(settings.node_dir, lambda message: say(f"warning: {message}"))
-    return needed_builds(
-        goals_of(selectors, node_folder, this_node=False, say=say), source, node_folder, bool(arguments.cpu)
-    )
+    goals = goals_of(selectors, node_folder, this_node=False, say=say)
+    return needed_builds(goals, source, node_folder, bool(arguments.cpu))
 
 
 def _summary(copies: Sequence[copy.Copy], destination: Store, dry_run: bool) -> str:

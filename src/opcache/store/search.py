@@ -49,13 +49,8 @@ class Search:
         self.rejected: list[Verdict] = []
         self.failures: list[str] = []  # of stores; with any, it is not known that there is no build
         self.remarks: list[str] = []
-        self._node, self._stores, self._trusted, self._warn, self._bundle_cache = (
-            node,
-            stores,
-            trusted,
-            warn,
-            bundle_cache,
-        )
+        self._node, self._stores, self._trusted = node, stores, trusted
+        self._warn, self._bundle_cache = warn, bundle_cache
         self._folder = folder_of(request.kind, request.name, request.key)
 
     def accepted(self, only: Callable[[Target], bool] = lambda _: True) -> Iterator[Found]:

@@ -85,10 +85,8 @@ def ops_for(config: Mapping[str, Any], trainers_optimizer: str = "") -> Iterator
     devices = {what: get(f"zero_optimization.offload_{what}.device") for what in ("optimizer", "param")}
     switch, value = "zero_optimization.offload_optimizer.device", devices["optimizer"]
     if value in (None, "none") and get("zero_optimization.cpu_offload"):
-        switch, value = (
-            "zero_optimization.cpu_offload",
-            "auto" if get("zero_optimization.cpu_offload") == "auto" else "on",
-        )
+        switch = "zero_optimization.cpu_offload"
+        value = "auto" if get(switch) == "auto" else "on"
     optimizer, reflow = str(get("optimizer.type") or ""), get("zero_optimization.reflow") not in (None, False)
     for offload in (False, True) if value == "auto" else (value not in (None, "none"),):
         if optimizer.lower() in _OPTIMIZERS and get("optimizer.params.torch_adam") is not True:

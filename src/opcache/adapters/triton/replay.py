@@ -76,13 +76,8 @@ class _Batch(Task):
 
     def start(self, output: IO[bytes]) -> process.Child:
         replay, specs = self._replay, [self._replay.specs[index] for _, index in self._left]
-        batch = [
-            [one["entry"] for one in specs],
-            specs[0]["gpu"],
-            replay.node_folder,
-            replay.build,
-            self._torch_sees_gpu,
-        ]
+        entries = [one["entry"] for one in specs]
+        batch = [entries, specs[0]["gpu"], replay.node_folder, replay.build, self._torch_sees_gpu]
         Path(self.folder, BATCH).write_text(json.dumps(batch))
         # The user's own environment, which their modules may need. Triton's hash covers what of it changes the code.
         environment = {name: value for name, value in os.environ.items() if name != "TRITON_CACHE_MANAGER"}
