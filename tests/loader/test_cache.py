@@ -33,3 +33,12 @@ def test_a_torch_that_comes_onto_the_path_after_activate_describes_the_node(site
         result(current_cache({})._node._amd)
     """)
     assert site.call("python", "job.py").result is True
+
+
+def test_only_a_fetch_takes_a_lock(site):
+    site.extension(3)
+    site.record()
+    with (site.folder / "job.py").open("a") as job:
+        job.write("\nresult('opcache.host.node_lock' in sys.modules)")
+    site.new_node()
+    assert [site.run().result, site.run().result] == [True, False]

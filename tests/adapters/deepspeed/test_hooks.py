@@ -137,7 +137,7 @@ def test_a_hit_starts_no_process_and_imports_nothing_heavy(site, deepspeed):
         sys.addaudithook(lambda event, what: event in starts and started.append(str(what)))
         deepspeed.ops.__compatible_ops__
         deepspeed.ops.op_builder.CPUAdamBuilder().load()
-        heavy = ("opcache.cli", "opcache.builder", "opcache.toolchain", "elftools", "archspec", "filelock")
+        heavy = ("opcache.cli", "opcache.builder", "opcache.toolchain", "elftools", "archspec")
         result([started, [name for name in heavy if name in sys.modules]])
     """)
     assert site.run().result == [[], []]
