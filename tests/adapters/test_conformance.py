@@ -105,7 +105,9 @@ def op(site, request):
 
 def with_triton(site, request):
     """Give the site a Triton of its own to edit, and return the variables of a node with a GPU."""
-    request.getfixturevalue("triton").copy(site, "own")
+    installed = request.getfixturevalue("triton")
+    site.before_on("PYTHONPATH", installed.folder.parent)  # for its metadata, which lists its backends
+    installed.copy(site, "own")
     site.before_on("PYTHONPATH", ROOT / "tests/data")
     return {"node": request.getfixturevalue("on")("9.0"), "flags": ("--gpu", "9.0")}
 
