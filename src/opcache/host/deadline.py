@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import threading
+import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -16,6 +18,7 @@ T = TypeVar("T")
 PATIENCE = 2.0  # seconds before a wait is announced
 _SECONDS_IF_OPTIONAL = 10
 _seconds: float = 120
+ending_threads: deque[int] = deque(maxlen=64)  # the kernel's ids of the latest ones that have done their work
 
 
 def within(seconds: float, call: Callable[[], T], announce: Callable[[], None] | None = None) -> T:
@@ -28,6 +31,7 @@ def within(seconds: float, call: Callable[[], T], announce: Callable[[], None] |
             results.append(call())
         except BaseException as error:
             errors.append(error)
+        ending_threads.append(threading.get_native_id())
 
     thread = threading.Thread(target=run, daemon=True, name="opcache")
     try:
@@ -76,3 +80,15 @@ def require_answer(path: str) -> None:
         on_path(path, ask)
     except TimeoutError as error:
         raise UsageError(f"cannot use {path}: {error.strerror}") from None
+
+
+def _let_threads_end() -> None:
+    """Wait up to a second before a fork. An ending thread holds a lock of OpenSSL's, and a child would hang on it."""
+    limit = time.monotonic() + 1
+    with suppress(IndexError):
+        while thread := ending_threads.pop():
+            while os.path.exists(f"/proc/self/task/{thread}") and time.monotonic() < limit:
+                time.sleep(0.0002)
+
+
+os.register_at_fork(before=_let_threads_end)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from threading import get_native_id
 from typing import TypeVar
+
+from opcache.host.deadline import ending_threads
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -17,7 +20,8 @@ def in_parallel(call: Callable[[T], U], items: Iterable[T], workers: int) -> Ite
         return
     from concurrent.futures import Future, ThreadPoolExecutor
 
-    pool, running = ThreadPoolExecutor(workers), deque[Future[U]]()
+    threads, running = list[int](), deque[Future[U]]()
+    pool = ThreadPoolExecutor(workers, initializer=lambda: threads.append(get_native_id()))
     try:
         for item in items:
             running.append(pool.submit(call, item))
@@ -27,3 +31,4 @@ def in_parallel(call: Callable[[T], U], items: Iterable[T], workers: int) -> Ite
             yield running.popleft().result()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+        ending_threads.extend(threads)
