@@ -74,7 +74,7 @@ class Cache(Protocol):
 class Adapter(Protocol):
     """One library. Its package holds one of these as `ADAPTER`, and is imported by every job, so must be light."""
 
-    title: str  # the library's name, as people write it
+    title: str  # the library's name, as people write it; empty if it is not one library
     is_imported_by_doctor: bool
 
     def version(self) -> str | None:

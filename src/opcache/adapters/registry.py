@@ -5,6 +5,7 @@ ADAPTERS = {
     "torch": "opcache.adapters.torch",
     "deepspeed": "opcache.adapters.deepspeed",
     "triton": "opcache.adapters.triton",
+    "compilers": "opcache.adapters.compilers",  # stands for every other library
 }
 
 # Each module that the loader waits for, and the adapter that hooks it. Any of them redirects the libraries' caches.
@@ -26,4 +27,9 @@ KINDS = {
     "triton-module": "triton",
     "triton-kernel": "triton",
     "triton-autotune": "triton",
+    "compiler-run": "compilers",
+    "tool-answers": "compilers",
 }
+
+# A library with an adapter needs no stand-in for a tool. But these modules look for one on behalf of their callers.
+GO_BETWEENS = ("torch.utils.cpp_extension", "opcache.adapters.torch.cuda_home")

@@ -47,6 +47,7 @@ class Aim:
         # Device code is the slowest and goes first, so that no core sits idle at the end.
         for command, output, device in sorted(commands.compiles, key=lambda step: not step.device):
             aimed = retarget(command, target, compiler, nvcc and device, on) + headers
+            aimed += "" if commands.link else libraries  # it may link too
             work.compiles.append((complete(aimed, output, target, compiler, device, nvcc and device), output))
         work.link = retarget(commands.link, target, compiler, False, on) + libraries
         work.link += " -Wl,--trace,--trace"  # for the audit
@@ -54,6 +55,9 @@ class Aim:
             work.link += " -march=x86-64"
         if compiler.family == "clang" and any(" -fopenmp" in text for text in commands.texts()):
             work.link += " -fopenmp"  # torch brings gcc's OpenMP library along, but not clang's
+        if not commands.link:
+            then = (retarget(step.command, target, compiler, step.device, on) + libraries for step in commands.then)
+            work.link = " && ".join(then) or ":"
         for name, value in commands.variables.items():
             work.environment[name] = retarget(value, target, compiler, nvcc, on)
         work.cpu_features = self._chosen()

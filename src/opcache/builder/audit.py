@@ -20,7 +20,7 @@ def stamps(request: Request) -> dict[str, int]:
     for label, path in request.paths.items():
         with suppress(OSError):
             written = os.stat(path).st_mtime_ns
-            if file_digest(path) == request.inputs.sources[label]:
+            if file_digest(path) == request.spec.get("digests", {}).get(label, request.inputs.sources[label]):
                 found[path] = written
         if path not in found:
             raise _changed(path)
@@ -45,8 +45,8 @@ def audit(work: Compilation) -> None:
     if unkeyed:
         raise Uncacheable(
             f"not published: the compiler read {some_of(unkeyed)}, which opcache's scan did not find, so a change "
-            "there would go unseen. Include a header by a literal name, name its folder in extra_include_paths, and "
-            "name an object in extra_ldflags."
+            "there would go unseen. Include a header by a literal name, name its folder with -I or in "
+            "extra_include_paths, and name an object among the linker's flags."
         )
 
 
@@ -60,7 +60,7 @@ def files_read(work: Compilation, strict: bool = True) -> set[str]:
 
 def _linked(work: Compilation) -> set[str]:
     """Return the objects and archives in the linker's trace. A shared library is not copied into the result."""
-    lines = work.ran[-1][1].splitlines()
+    lines = [line for command, output in work.ran if "--trace" in command for line in output.splitlines()]
     # A member is `(archive)member` or `archive(member)`. That of a thin archive is a file of its own.
     names = {part for line in lines for part in (line, *re.split(r"[()]", line)) if part.startswith("/")}
     return {name for name in names if os.path.isfile(name) and not re.search(r"\.so(\.|$)", os.path.basename(name))}

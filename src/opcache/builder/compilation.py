@@ -37,6 +37,7 @@ class Compilation:
     seconds: float = 0
     cpu_features: dict[str, bool] = field(default_factory=dict)
     ptx: list[str] | None = None
+    printed: str = ""  # as in `Commands`
     # Called when it has linked, or failed with an error. Returns True if it has rewritten the commands.
     revise: Callable[[Compilation, str | None], bool] | None = None
 

@@ -28,4 +28,4 @@ def require_built(report: Report) -> None:
     """Raise BuildError if the build has failed, or Uncacheable if the audit has refused it."""
     if report.status == FAILED:
         refusal = next((result.error for result in report.results if result.uncacheable), None)
-        raise Uncacheable(refusal) if refusal else BuildError(report.failure())
+        raise Uncacheable(refusal, "unlisted-file") if refusal else BuildError(report.failure())

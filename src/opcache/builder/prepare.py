@@ -160,5 +160,5 @@ def _compilation(planned: _Planned, commands: Commands, environment: dict[str, s
     chosen = Features(request, wanted.cpu, toolchain, commands.tested) if wanted.cpu and is_native else None
     aim = Aim(commands, wanted._replace(gpu=gpus), with_nvcc, chosen, with_cuda_files)
     aim.apply(work)
-    work.ptx, work.revise = commands.ptx, aim.revise
+    work.ptx, work.printed, work.revise = commands.ptx, commands.printed, aim.revise
     return work

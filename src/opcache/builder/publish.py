@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -66,10 +67,11 @@ class Publisher:
         request, main = work.request, work.outputs[0]
         try:
             files = {name: _read_inside(work.folder, name) for name in work.outputs}
-            binaries = [data for name, data in files.items() if name == main or data.startswith(b"\x7fELF")]
+            binaries = [data for name, data in files.items() if name.endswith(".so") or data.startswith(b"\x7fELF")]
             libraries, runpath = _linked_libraries(binaries, own=set(map(os.path.basename, work.outputs[1:])))
         except (OSError, ELFError) as error:
             raise BuildError(f"not published: the linker left no usable {main} ({error})") from None
+        files.update({work.printed: _messages(work)} if work.printed else {})
         needs = Needs(work.target, work.exact_gpu, libraries, runpath, work.cpu_features, work.ptx, request.links)
         commands = [*(command for command, _ in work.compiles), work.link]
         provenance = {**origin(work.seconds), "toolchain": str(work.toolchain), "commands": commands}
@@ -77,7 +79,7 @@ class Publisher:
         archive = pack(Manifest(request.inputs, request.key, needs, digests, main, provenance), files, self.sign_key)
 
         here = NamedNode(work.results[0].target, torch_if_any(self.node_folder).node())
-        if lacking := lacking_library(needs._replace(runpath=request.expanded(runpath)), here):
+        if lacking := lacking_library(needs, request, here):
             self.progress.warn(f"{work.label} would be a miss here: it {lacking}")
         return archive
 
@@ -86,6 +88,15 @@ def _fail(results: Sequence[Result], error: OpcacheError, log: str | None) -> No
     for result in results:
         result.status, result.error, result.log = FAILED, str(error), log
         result.uncacheable = isinstance(error, Uncacheable)
+
+
+def _messages(work: Compilation) -> bytes:
+    """Return what the last try of each command printed, such as warnings, without the linker's trace."""
+    last = dict(work.ran)
+    printed = "".join(last.get(command, "") for command in (*(one for one, _ in work.compiles), work.link))
+    return re.sub(r"(?m)^(\(?/[^:\n]*|output-\d+\S*|-l\S+ \(.*\)|\S*ld: mode \w+)\n", "", printed).encode(
+        errors="replace"
+    )
 
 
 def _read_inside(folder: str, name: str) -> bytes:

@@ -69,13 +69,14 @@ class Report:
         result = next(result for result in self.results if result.status == FAILED)
         log = f"\nThe whole log is in {result.log}" if result.log else ""
         # The first words are torch's own, which some callers look for.
-        return f"Error building extension '{self.goal.request.name}':\n{result.error}{log}"
+        return f"Error building extension '{self.goal.request.shown}':\n{result.error}{log}"
 
     def to_json(self) -> dict[str, Any]:
         request = self.goal.request
         return {
             "kind": request.kind,
             "name": request.name,
+            **({"shown": request.shown} if request.shown != request.name else {}),
             "status": self.status,
             "key": request.key,
             "why": self.goal.why,
@@ -84,7 +85,7 @@ class Report:
 
 
 def label_of(request: Request, target: Target) -> str:
-    return request.name + (f" for {target.label()}" if any(target) else "")
+    return request.shown + (f" for {target.label()}" if any(target) else "")
 
 
 def merged(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -102,7 +103,8 @@ def merged(reports: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     ]
     status = min((target["status"] for target in chosen), key=STATUSES.index)
     first = {name: reports[0][name] for name in ("kind", "name", "status", "key", "why")}
-    return {**first, "status": status, "targets": chosen}
+    shown = next(({"shown": report["shown"]} for report in reports if "shown" in report), {})
+    return {**first, **shown, "status": status, "targets": chosen}
 
 
 class Progress:

@@ -25,6 +25,10 @@ def show_requests(requests: Sequence[Mapping[str, Any]], as_json: bool, more: Ma
         show("Nothing here needs compiling.")
 
 
+def shown_name(request: Mapping[str, Any]) -> str:
+    return str(request.get("shown", request["name"]))
+
+
 def _rows(request: Mapping[str, Any]) -> list[tuple[str, ...]]:
     """Return a request's rows. Targets that fared alike share one."""
     groups: dict[tuple[str, str, str], list[Mapping[str, Any]]] = {}
@@ -35,5 +39,5 @@ def _rows(request: Mapping[str, Any]) -> list[tuple[str, ...]]:
     for rest, targets in groups.items():
         cpus = dict.fromkeys(target["cpu"] for target in targets if target["cpu"])
         gpus = dict.fromkeys(Target(gpu=target["gpu"]).label() for target in targets if target["gpu"])
-        rows.append((request["name"], " ".join([",".join(cpus), ",".join(gpus)]).strip() or "any", *rest))
+        rows.append((shown_name(request), " ".join([",".join(cpus), ",".join(gpus)]).strip() or "any", *rest))
     return rows

@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from opcache.cli.parser import settings_of
 from opcache.loader.activation import job_environment
+from opcache.loader.watch.launch import watched
 from opcache.model.errors import UsageError
 from opcache.settings import Settings
 
@@ -19,7 +20,7 @@ _GRACE_SECONDS = 30
 
 def run(arguments: Namespace) -> int:
     command = arguments.command
-    environment = _environment(settings_of(arguments), command)
+    command, environment = watched(command, _environment(settings_of(arguments), command))
     # Python ignores these two, and a program inherits that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
@@ -35,6 +36,7 @@ def run_to_the_end(command: list[str], keep_stdout: bool, settings: Settings, va
 
     environment = {**_environment(settings, command), **variables}
     environment.pop("OPCACHE_DISABLE", None)
+    command, environment = watched(command, environment)
     try:
         job = subprocess.Popen(
             command, env=environment, stdout=(sys.stderr or subprocess.DEVNULL) if keep_stdout else None

@@ -11,7 +11,7 @@ from opcache.builder import report
 from opcache.builder.selected import warm_selected
 from opcache.cli.parser import settings_of
 from opcache.cli.progress import progress_display
-from opcache.cli.requests import selectors_of, show_requests
+from opcache.cli.requests import selectors_of, show_requests, shown_name
 from opcache.cli.run import run_to_the_end
 from opcache.cli.status import DONE, FAILED, clean_up_on_signals
 from opcache.cli.text import say
@@ -47,7 +47,7 @@ def run(arguments: Namespace) -> int:
     if arguments.command:
         recording = Recording(settings, node_folder, arguments.save_recipe, arguments.shared_dir, say)
         job = partial(run_to_the_end, arguments.command, arguments.json)
-        recorded, job_status, reached, ok = recording.run(job, selectors, arguments.force)
+        recorded, job_status, reached, ok = recording.run(arguments.command, job, selectors, arguments.force)
         by_key: dict[str, list[dict[str, Any]]] = {}
         for request in (*requests, *recorded):
             by_key.setdefault(request["key"], []).append(request)
@@ -68,6 +68,6 @@ def _show_failures(requests: Sequence[dict[str, Any]]) -> None:
     for request in requests:
         for target in request["targets"]:
             if target["status"] == report.FAILED:
-                failures.setdefault(target["error"], ({}, target["log"]))[0][request["name"]] = None
+                failures.setdefault(target["error"], ({}, target["log"]))[0][shown_name(request)] = None
     for error, (names, log) in failures.items():
         say(f"could not build {some_of(list(names))}:\n{error}" + (f"\nThe whole log is in {log}" if log else ""))

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from opcache.host import cpu
 from opcache.host.libraries import Libraries
 from opcache.model.target import Target, capability, join_gpus, level_of, split_gpus
+from opcache.model.verdict import DRIVER_LIBRARIES
 
-# A named node is taken to have these, even if this machine does not, because they come with the GPU's driver.
-_DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 _OLDEST_FOR_CUDA_13 = (7, 5)
 
 
@@ -67,6 +66,6 @@ class NamedNode:
         return split_gpus(self._target.gpu)
 
     def missing_versions(self, library: str, versions: Sequence[str], runpath: Sequence[str]) -> Sequence[str] | None:
-        if library in _DRIVER_LIBRARIES:
+        if library in DRIVER_LIBRARIES:  # a node with a GPU has them, even if this machine does not
             return []
         return self._here.missing_versions(library, versions, runpath)

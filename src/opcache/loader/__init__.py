@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from importlib.machinery import ModuleSpec
     from types import ModuleType
-    from typing import Any
+    from typing import Any, ClassVar
 
 
 def _watched() -> "dict[str, str | None]":
@@ -24,7 +24,8 @@ def _watched() -> "dict[str, str | None]":
     return registry["WATCHED"]  # type: ignore[no-any-return]
 
 
-WATCHED = _watched()
+_STARTERS = ("subprocess", "shutil")  # the modules through which a job starts tools, and looks for them
+WATCHED = {**_watched(), **dict.fromkeys(_STARTERS)}
 saved: "dict[str, Any]" = {}  # the settings that `opcache enable` saved
 
 
@@ -38,6 +39,8 @@ def install(settings: "dict[str, Any] | None" = None) -> None:
     if disabled() or any(isinstance(finder, _Watcher) for finder in sys.meta_path):
         return
     sys.meta_path.insert(0, _Watcher())
+    if sys.executable and not (sys.argv or [""])[0].endswith("/watch/tools/main.py"):  # a stand-in is not watched
+        _Variables.install()
     for name in WATCHED:
         if isinstance(sys.modules.get(name), type(sys)) and sys.modules[name].__name__ == name:  # not a mock
             _hook(sys.modules[name], lambda: None)
@@ -48,6 +51,9 @@ def _hook(module: "ModuleType", execute: "Callable[[], None]") -> None:
     library = WATCHED[module.__name__]
     if library is None:
         execute()
+    if module.__name__ in _STARTERS:
+        _Variables.call_watch("patch", module)
+        return
     try:
         from opcache.adapters import adapter_named
         from opcache.loader.cache import current_cache
@@ -62,6 +68,64 @@ def _hook(module: "ModuleType", execute: "Callable[[], None]") -> None:
     if library:
         cache.remake_folders()
         adapter_named(library).patch(module, execute, cache)
+
+
+class _Variables(dict):  # type: ignore[type-arg]
+    """Takes the place of the dict inside `os.environ`, to see reads of CUDA_HOME and hide the stand-ins' variables.
+
+    Those are set for native code and for child processes alone, so that what the job's Python finds does not change.
+    """
+
+    fronts: "ClassVar[dict[str, str]]" = {}  # what goes before each variable's own value; `watch/paths.py` has more
+    _watch: "Any" = None
+
+    @classmethod
+    def install(cls) -> None:
+        import atexit
+
+        tools, data = os.path.join(os.path.dirname(__file__), "watch", "tools"), cls(vars(os.environ)["_data"])
+        vars(os.environ)["_data"] = vars(os.environb)["_data"] = data
+        # Until the job looks for a tool, it is not known which are offered. A stand-in for one that is not just fails.
+        folders = ["gnu", "ninja", "cuda", "which"]
+        for folder, program in (("clang", "clang"), ("slurm", "srun")):
+            folders += [folder] * any(os.path.exists(f"{one}/{program}") for one in os.get_exec_path())
+        cls.fronts.update(PATH=":".join(f"{tools}/{name}" for name in folders), COMPILER_PATH=f"{tools}/inner")
+        cls.fronts.update(_OPCACHE_PYTHON=sys.executable, _OPCACHE_JOB=os.urandom(8).hex())
+        for name, front in cls.fronts.items():
+            entries = [] if name[0] == "_" else os.fsdecode(data.get(name.encode(), b"")).split(":")
+            os.environ[name] = ":".join(entry for entry in entries if "/opcache/loader/watch/tools/" not in entry)
+            if not os.environ[name]:
+                del data[name.encode()]
+                os.putenv(name, f"{front}:{os.defpath}" if name == "PATH" else front)
+
+        def system(command: "Any") -> int:
+            return stock(cls.call_watch("shell_command", command) or command)
+
+        stock, os.system = os.system, system
+        atexit.register(lambda: any(os.times()[2:4]) and cls.call_watch("at_exit"))  # if it has had children
+
+    @classmethod
+    def call_watch(cls, method: str, *arguments: object) -> "Any":
+        try:
+            if cls.fronts and cls._watch is None:
+                from opcache.loader.watch.hooks import Watch
+
+                cls._watch = cls._watch or Watch(saved, cls.fronts)
+            return cls._watch and getattr(cls._watch, method)(*arguments)
+        except ImportError:
+            if os.path.exists(__file__):  # or else opcache was uninstalled after this process had started
+                raise
+        return None
+
+    def __getitem__(self, name: bytes) -> "Any":
+        if name == b"CUDA_HOME" or name == b"CUDA_PATH":
+            self.call_watch("read_cuda_home")
+        return dict.__getitem__(self, name)
+
+    def __setitem__(self, name: bytes, value: bytes) -> None:
+        dict.__setitem__(self, name, value)
+        if front := self.fronts.get(os.fsdecode(name)):
+            os.putenv(name, b":".join(filter(None, [os.fsencode(front), value])))
 
 
 class _Watcher:

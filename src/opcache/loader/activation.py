@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from opcache.settings import Settings, as_environment
 
@@ -34,7 +34,7 @@ def job_marks(command: Sequence[str] | None = None) -> dict[str, str]:
     elif "LOCAL_RANK" in environ or "OMPI_COMM_WORLD_RANK" in environ:
         job = f"launcher-{os.getppid()}"
     else:
-        job = os.urandom(8).hex()
+        job = (None if command else _fallback_job()) or os.urandom(8).hex()
     try:
         if command is None:
             with open("/proc/self/cmdline", "rb") as file:
@@ -44,6 +44,12 @@ def job_marks(command: Sequence[str] | None = None) -> dict[str, str]:
     except OSError:
         started = ""
     return {JOB: job, COMMAND: started if len(started) < 32_000 else ""}
+
+
+def _fallback_job() -> str | None:
+    """Return the name by which this process's stand-ins know the job, or that this stand-in has been given."""
+    fronts: Mapping[str, str] = getattr(vars(os.environ)["_data"], "fronts", os.environ)
+    return fronts.get("_OPCACHE_JOB")
 
 
 def job_command() -> tuple[str, list[str]] | None:

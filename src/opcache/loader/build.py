@@ -37,7 +37,7 @@ def lock_sharing_errors(request: Request, stores: JobStores, may_compile: bool) 
         return None
 
     before = error_stamp()
-    with stores.lock(request):
+    with stores.lock(request, may_compile):
         if may_compile and error_stamp() not in (before, None):
             uncacheable, message = json.loads(read_bytes(error_file))
             raise Uncacheable(message) if uncacheable else BuildError(message)

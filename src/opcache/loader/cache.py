@@ -55,51 +55,53 @@ class Cache:
         self._unpacked = Unpacked(self.node_folder, self.settings.scope)
         self._job_stores: JobStores | None = None
         os.environ.update(job_marks())
-        self.listeners: list[Listener] = [Summary(self.node_folder), Log(self.settings.log)]
+        self.summary = Summary(self.node_folder)
+        self.listeners: list[Listener] = [self.summary, Log(self.settings.log)]
         own_folder = None
         if recording:
             from opcache.recording.listener import Recorder
 
-            self.listeners.append(recorder := Recorder(recording, self.settings, self._stores))
+            self.listeners.append(recorder := Recorder(recording, self.settings, self.stores))
             own_folder = recorder.folder
         self._library_caches = redirect(self.node_folder, self.settings.scope, own_folder)
 
-    def require(self, request: Request, remark: str | None = None) -> Served:
+    def require(self, request: Request, remark: str | None = None, has_tools: bool = False) -> Served:
+        """With `has_tools`, the job could have compiled it, so the kind's own `least_mode` is enough to build it."""
         self._require_settings()
         began, what, served = time.perf_counter(), HIT, self._from_node(request)
         if served is None:
-            what, served = self._fetch_or_build(request, remark)
-        self._tell(Event.of(what, request, served=served, seconds=time.perf_counter() - began))
+            what, served = self._fetch_or_build(request, remark, has_tools)
+        self.tell(Event.of(what, request, served=served, seconds=time.perf_counter() - began))
         return served
 
     def look_up(self, request: Request, unlikely: bool = False, is_code: bool = True) -> Served | None:
         self._require_settings()
         began, served = time.perf_counter(), None
         if all(listener.trusts_stores(request) for listener in self.listeners):
-            served = self._look_up(request, lambda: not unlikely or self._stores.may_have_key(request), load=True)
+            served = self._look_up(request, lambda: not unlikely or self.stores.may_have_key(request), load=True)
         seconds = time.perf_counter() - began
-        self._tell(Event.of(HIT if served else WANTED, request, served=served, seconds=seconds, is_code=is_code))
+        self.tell(Event.of(HIT if served else WANTED, request, served=served, seconds=seconds, is_code=is_code))
         return served
 
     def has(self, request: Request) -> bool:
         if self._bad_setting:
             return False
-        return self._look_up(request, lambda: self._stores.may_have_name(request), load=False) is not None
+        return self._look_up(request, lambda: self.stores.may_have_name(request), load=False) is not None
 
     def reuse(self, request: Request) -> bool:
         self._require_settings()
         if trusted := self._trusts_copy(request):
-            self._tell(Event.of(HIT, request))
+            self.tell(Event.of(HIT, request))
         return trusted
 
     @contextmanager
     def lock(self, request: Request) -> Iterator[None]:
         self._require_settings()
-        with self._stores.lock(request):
+        with self.stores.lock(request):
             try:
                 yield
             except Exception:
-                self._tell(Event.of(RAISED, request))
+                self.tell(Event.of(RAISED, request))
                 raise
 
     def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> None:
@@ -107,7 +109,7 @@ class Cache:
 
         kind = kind_named(request.kind)
         if not self._allows(kind.least_mode):
-            search = self._stores.search(request)
+            search = self.stores.search(request)
             next(search.accepted(), None)  # run the search, so that the miss can say why each build was rejected
             raise self._miss(request, search)
         archive = pack_files(request, files, main, seconds, self.settings.sign_key)
@@ -115,9 +117,9 @@ class Cache:
         if kind.is_code and request.name not in self._announced:
             self._announced.add(request.name)
             say(f"compiled the {kind.noun} {request.name} in {seconds:.1f} s")
-        self._tell(Event.of(BUILD, request, served=served, seconds=seconds, is_code=kind.is_code))
+        self.tell(Event.of(BUILD, request, served=served, seconds=seconds, is_code=kind.is_code))
         if not self.is_recording:  # the recorder has uploaded it, so as to report whether that worked
-            self._stores.upload_later(request, served)
+            self.stores.upload_later(request, served)
 
     def decline(self, kind: str, name: str, reason: str) -> None:
         self._require_settings()
@@ -129,10 +131,10 @@ class Cache:
             message = f"opcache: {name} cannot be cached: {reason}.\nWith --compile missing, each job builds it."
             warning = f"{name} cannot be cached, so it is built as usual"
         if not self._allows(about.least_mode):
-            self._tell(Event(MISS, kind, name, message=message))
+            self.tell(Event(MISS, kind, name, message=message))
             raise CacheMiss(message)
         warn(f"{warning}: {reason}")
-        self._tell(Event(DECLINED, kind, name, message=reason))
+        self.tell(Event(DECLINED, kind, name, message=reason))
 
     def scratch(self) -> str:
         process = os.getpid()
@@ -160,21 +162,22 @@ class Cache:
         """Return a build from the node folder or, if `may_be_stored()`, from a store. With `load`, it is opened."""
         served = self._from_node(request, load=load)
         if served is None and may_be_stored():
-            with self._stores.lock(request):
-                return self._find(self._stores.search(request, optional=True), load)
+            with self.stores.lock(request):
+                return self._find(self.stores.search(request, optional=True), load)
         return served
 
-    def _fetch_or_build(self, request: Request, remark: str | None) -> tuple[str, Served]:
+    def _fetch_or_build(self, request: Request, remark: str | None, has_tools: bool) -> tuple[str, Served]:
         """Fetch a build that the job needs, or build it if the mode allows. Return HIT or BUILD, and the build."""
         from opcache.loader import build
 
-        stores, search = self._stores, self._stores.search(request)
-        self._tell(Event.of(WANTED, request))
-        with build.lock_sharing_errors(request, stores, self.may_compile):
+        stores, search = self.stores, self.stores.search(request)
+        self.tell(Event.of(WANTED, request))
+        may_compile = self.may_compile or (has_tools and self._allows(kind_named(request.kind).least_mode))
+        with build.lock_sharing_errors(request, stores, may_compile):
             was_built = any(listener.fill(request) for listener in self.listeners)
             if served := self._find(search):
                 return BUILD if was_built else HIT, served
-            if not self.may_compile:
+            if not may_compile:
                 raise self._miss(request, search, remark)
             if was_built and any(verdict.cause in (LIBRARY, UNLOADABLE) for verdict in search.rejected):
                 build.raise_unloadable(search)
@@ -182,7 +185,7 @@ class Cache:
             with stores.lease(request):
                 if served := self._from_stores(search):  # another node has built it meanwhile
                     return HIT, served
-                with build.here(request, self.settings, stores, self._tell) as built:
+                with build.here(request, self.settings, stores, self.tell) as built:
                     return BUILD, self._from_stores(built) or build.raise_unloadable(built)
 
     def _find(self, search: Search, load: bool = True) -> Served | None:
@@ -217,10 +220,10 @@ class Cache:
         search.remarks += filter(None, [remark])
         message = miss.message(search, verdicts, self._node, self.settings)
         target = miss.target_of(request, self._node, verdicts)
-        self._tell(Event.of(MISS, request, targets=[target], message=message, verdicts=verdicts))
+        self.tell(Event.of(MISS, request, targets=[target], message=message, verdicts=verdicts))
         return CacheMiss(message)
 
-    def _tell(self, event: Event) -> None:
+    def tell(self, event: Event) -> None:
         for listener in self.listeners:
             listener.notify(event)
 
@@ -250,7 +253,7 @@ class Cache:
         return torch_if_any(self.node_folder).node()
 
     @property
-    def _stores(self) -> JobStores:
+    def stores(self) -> JobStores:
         if self._job_stores is None:
             from opcache.loader.stores import JobStores
 

@@ -8,20 +8,22 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
+from opcache import settings
 from opcache.host.deadline import on_path
 from opcache.host.descriptor import Descriptor
-from opcache.host.folder import make_private
+from opcache.host.folder import find_node_folder, make_private
 from opcache.host.stderr import is_reused, say, without_sigpipe
-from opcache.loader.activation import JOB
-from opcache.model.errors import CacheMiss
+from opcache.loader.activation import JOB, job_marks
+from opcache.model.errors import CacheMiss, OpcacheError
 from opcache.model.events import MISS, OUTCOMES, Event, Listener, parse_lines
 from opcache.model.request import digest_of
 
+_REMARK = "remark"
 _STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2, "/dev/fd/1": 1, "/dev/fd/2": 2}
 
 
@@ -55,6 +57,7 @@ class Log(Listener):
         line: dict[str, object] = {"event": event.what, "kind": event.kind, "name": event.name}
         line.update(key=event.request and event.request.key, build=event.served and event.served.build.digest)
         line.update(seconds=round(event.seconds, 6), time=time.time(), host=os.uname().nodename, pid=os.getpid())
+        line.update({"cause": event.cause} if event.cause else {})
         if event.what == MISS:
             line.update(message=event.message, verdicts=[verdict.to_json() for verdict in event.verdicts])
         try:
@@ -70,23 +73,52 @@ class Summary(Listener):
     def __init__(self, node_folder: str | None) -> None:
         self._node_folder = node_folder
         self.tally: _Tally | None = None
+        self.remarks: dict[str, str] = {}  # by their subjects; the job's last process on the node prints each once
+        self.is_silent = False  # as a stand-in is, whose output the library may hide: it leaves all to the job to print
 
     def notify(self, event: Event) -> None:
         if event.what in OUTCOMES:
-            if self.tally is None or self.tally.process != os.getpid():
-                self.tally = _Tally(self._node_folder)
+            tally = self.join()
             if event.is_code:
-                self.tally.add(event.what, event.name, event.request and event.request.key, event.message)
+                tally.add(event.what, event.name, event.request and event.request.key, event.message)
+
+    def remark(self, subject: str, text: str) -> None:
+        self.join()
+        self.remarks.setdefault(subject, text)
+
+    def join(self) -> _Tally:
+        """Count this process among the job's, so that the summary waits for it."""
+        if self.tally is None or self.tally.process != os.getpid():
+            self.tally = _Tally(self._node_folder, self)
+        return self.tally
+
+    def leave(self) -> None:
+        """Do now what is otherwise done at exit, before the process becomes another program."""
+        if self.tally:
+            self.tally.leave()
+
+
+def report_for_tools(saved: Mapping[str, Any]) -> None:
+    """Print what stand-ins have left for the summary, if no other process of the job is still running on this node."""
+    with suppress(OpcacheError, OSError, ImportError):
+        node_folder = find_node_folder(settings.resolve(None, saved).node_dir, lambda _: None, make=False)
+        os.environ.update(job_marks())
+        if os.path.exists(_tally_path(node_folder)):
+            Summary(node_folder).join().leave()
+
+
+def _tally_path(node_folder: str | None) -> str:
+    return f"{node_folder}/jobs/{digest_of(os.environb.get(JOB.encode(), b''))[:16]}"
 
 
 class _Tally:
     """A job's processes on one node share a file and hold a shared lock on it. The last to leave prints the sum."""
 
-    def __init__(self, node_folder: str | None) -> None:
-        self.process = os.getpid()
+    def __init__(self, node_folder: str | None, summary: Summary) -> None:
+        self.process, self._summary = os.getpid(), summary
         self._own: list[Any] = []
         self._misses: dict[str, None] = {}
-        self._path = f"{node_folder}/jobs/{digest_of(os.environb.get(JOB.encode(), b''))[:16]}"
+        self._path = _tally_path(node_folder)
         self._shared = self._join() if node_folder else None
         self._left = False
         atexit.register(self.leave)
@@ -128,13 +160,19 @@ class _Tally:
         if os.getpid() != self.process or self._left:
             return
         self._left = True
+        for subject, text in self._summary.remarks.items():
+            self.add(_REMARK, text, subject, None)
+        if self._summary.is_silent:
+            for message in self._misses:
+                self.add(_REMARK, message, message, None)
+            return
         if not isinstance(getattr(sys, "last_value", None), CacheMiss):
             for message in self._misses:  # the job caught it, perhaps to fall back on slower code in silence
                 say(message)
         shared = self._file()
         if shared is None:
             if os.environ.get("LOCAL_RANK", "0") == "0":
-                say(_summary(self._own))
+                _say_summary(self._own)
             return
         with suppress(OSError):  # another process is still running, and will do this
             fcntl.lockf(shared, fcntl.LOCK_UN)
@@ -143,18 +181,20 @@ class _Tally:
             lines = parse_lines(os.pread(shared.fileno(), size, 0))
             os.ftruncate(shared.fileno(), 0)
             if lines:
-                say(_summary(lines))
+                _say_summary(lines)
             os.unlink(self._path)
 
 
-def _summary(lines: Sequence[Any]) -> str:
+def _say_summary(lines: Sequence[Any]) -> None:
     from opcache.model.text import some_of
 
-    names: dict[str, dict[Any, str]] = {"hit": {}, "build": {}, "miss": {}}
+    names: dict[str, dict[Any, str]] = {"hit": {}, "build": {}, "miss": {}, _REMARK: {}}
     for event, name, key in lines:
         names[event][key or name] = name
     names["hit"] = {key: name for key, name in names["hit"].items() if key not in names["build"]}
+    for remark in names.pop(_REMARK).values():
+        say(remark)
     parts = []
     for words, found in zip(("loaded from the cache", "compiled", "missed"), names.values()):
         parts.append(f"{len(found)} {words}" + (f" ({some_of(sorted(set(found.values())), 4)})" if found else ""))
-    return f"{os.uname().nodename}: {', '.join(parts)}"
+    say(f"{os.uname().nodename}: {', '.join(parts)}")

@@ -56,7 +56,7 @@ def message(
     if request.uses_gpu and (GPU in causes or not verdicts) and (hint := order_hint(node.gpus())):
         lines.append(f"  {hint}")
     command = _command(words, request, with_job)
-    return printable("\n".join([headline.format(request.name), *lines, f"{fill} {where}:", f"  {command}"]))
+    return printable("\n".join([headline.format(request.shown), *lines, f"{fill} {where}:", f"  {command}"]))
 
 
 def target_of(request: Request, node: Node, verdicts: Sequence[Verdict]) -> Target:

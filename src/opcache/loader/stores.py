@@ -43,10 +43,10 @@ class JobStores:
         """`root` is the folder of the node's unpacked builds. A recording uses no bundles and no short timeout."""
         self._settings, self.node, self.node_folder = settings, node, node_folder
         outages = Outages(node_folder, os.environ.get(JOB, "")) if node_folder else None
-        self.all = self._optional = open_stores(settings, say, outages)
+        self.all = self.optional = open_stores(settings, say, outages)
         if settings.compile != "never" and not is_recording:
             brief = settings._replace(store_timeout=min(settings.store_timeout, _SECONDS_IF_OPTIONAL))
-            self._optional = open_stores(brief, say, outages)
+            self.optional = open_stores(brief, say, outages)
         # Wait for a lock longer than its holder waits for the stores, so that only the holder finds one to be down.
         self._seconds_to_fetch = 2 * settings.store_timeout * len(self.all)
         self._bundles = BundleCache(root, self._seconds_to_fetch, say) if root and not is_recording else None
@@ -54,7 +54,7 @@ class JobStores:
         self._outbox = Outbox()
 
     def search(self, request: Request, optional: bool = False) -> Search:
-        stores = self._optional if optional else self.all
+        stores = self.optional if optional else self.all
         bundled = self._bundles if bundles.takes(request.kind) else None
         return Search(request, self.node, stores, self._settings.trusted_keys, warn, bundled)
 
@@ -74,17 +74,17 @@ class JobStores:
         return self.node_folder and f"{self.node_folder}/locks/{request.key}"
 
     @contextmanager
-    def lock(self, request: Request) -> Iterator[None]:
+    def lock(self, request: Request, may_build: bool = False) -> Iterator[None]:
         """Keep this node's other threads from fetching or building the request. A thread may nest these blocks."""
         path = self.lock_path(request)
         if path is None or (holder := (os.getpid(), threading.get_ident(), path)) in _held:
             yield
             return
-        seconds_to_build = self._settings.build_timeout if self._settings.compile == "missing" else 0
+        seconds_to_build = self._settings.build_timeout if may_build or self._settings.compile == "missing" else 0
         seconds = max(self._seconds_to_fetch, seconds_to_build)
 
         def announce(process: str) -> None:
-            say(f"waiting up to {seconds} s for process {process}, which is fetching or building {request.name}")
+            say(f"waiting up to {seconds} s for process {process}, which is fetching or building {request.shown}")
 
         with node_lock(path, seconds, announce):
             _held.add(holder)
@@ -99,7 +99,7 @@ class JobStores:
         seconds = self._settings.build_timeout // 2  # which leaves time to build before the node's other ranks give up
 
         def announce(holder: str) -> None:
-            say(f"waiting up to {seconds} s for {holder}, which is building {request.name}")
+            say(f"waiting up to {seconds} s for {holder}, which is building {request.shown}")
 
         folder, target = folder_of(request.kind, request.name, request.key), self.own_target(request).label()
         return leases.lease(stores[-1], folder, target, seconds, announce) if stores else nullcontext()
@@ -145,7 +145,7 @@ class JobStores:
             warn(f"what this job compiles is not published: {reason}")
             return []
         stores = []
-        for store in self._optional if optional else self.all:
+        for store in self.optional if optional else self.all:
             try:
                 stores += [store] if store.unwritable() is None else []
             except StoreError as error:
@@ -156,7 +156,7 @@ class JobStores:
         """Return False if no store has `name` in `folder`. A listing that may be cut short counts as having it."""
         if folder not in self._listings:
             names: set[str] = set()
-            for store in self._optional:
+            for store in self.optional:
                 try:
                     names.update(store.names(folder, _NAMES_IN_ONE_LISTING))
                 except StoreError as error:

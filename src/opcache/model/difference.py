@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,18 +22,30 @@ class Wording(NamedTuple):
     phrases: Mapping[str, str] = {}  # for those whose values are digests, which mean nothing to a reader
     sums: Sequence[str] = ()  # those that change with any other, and so are named only if nothing else differs
     releases: Sequence[str] = ()  # versions of the sources; if one differs, the changed sources are not listed
+    word_lists: Sequence[str] = ()  # how the names of long fields start, of which only the words that differ are shown
 
 
 def differences(built: Inputs, request: Request, wording: Wording | None = None) -> list[str]:
-    wanted, (phrases, sums, releases) = request.inputs, wording or Wording()
+    wanted, (phrases, sums, releases, word_lists) = request.inputs, wording or Wording()
     changed = [name for name in {**wanted.fields, **built.fields} if built.fields.get(name) != wanted.fields.get(name)]
     sources = _source_differences(built, request) if set(releases).isdisjoint(changed) else []
     implied = {"torch build": "torch" in changed, "includes": bool(sources), **dict.fromkeys(sums, len(changed) > 1)}
     found = []
     for name in (name for name in changed if not implied.get(name)):
         old, new = built.fields.get(name) or "(none)", wanted.fields.get(name) or "(none)"
+        if name.startswith(tuple(word_lists)):
+            found.append(f"{name} {_word_difference(old.split(), new.split())}")
+            continue
         found.append(phrases.get(name) or _PHRASES.get(name) or f"built for {name} {old}; this is {new}")
     return found + sources or [f"built as {built.name}"]
+
+
+def _word_difference(old: list[str], new: list[str]) -> str:
+    had, has = (
+        " ".join(list((Counter(one) - Counter(other)).elements())[:12]) for one, other in ((old, new), (new, old))
+    )
+    parts = [*([f"had {had}"] if had else []), *([f"now have {has}"] if has else [])]
+    return ", and ".join(parts) or "were in another order"
 
 
 def _source_differences(built: Inputs, request: Request) -> list[str]:

@@ -17,6 +17,7 @@ WANTED = "wanted"  # it is about to be waited for or made
 COMPILED = "compiled"  # the builder has ended its work on it, well or badly
 DECLINED = "declined"  # it cannot be cached, and the library goes on to build it
 RAISED = "raised"  # the library's own attempt to make it has raised the exception that is being handled
+TOLD = "told"  # a tool was found, or has answered a question; the event's report is as `native.answers.Answers.to_json`
 
 
 class Event(NamedTuple):
@@ -33,10 +34,11 @@ class Event(NamedTuple):
     message: str = ""
     verdicts: Sequence[Verdict] = ()
     report: Mapping[str, Any] = {}  # the builder's, as in `warm --json`
+    cause: str = ""  # why it cannot be cached, as in `Uncacheable`
 
     @classmethod
     def of(cls, what: str, request: Request, **more: Any) -> Event:
-        return cls(what, request.kind, request.name, request, **more)
+        return cls(what, request.kind, request.shown, request, **more)
 
 
 class Listener:

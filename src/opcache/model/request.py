@@ -50,6 +50,11 @@ class Request(NamedTuple):
         return self.inputs.name
 
     @property
+    def shown(self) -> str:
+        """Return its name for people. That may be a temporary file's, and so is not in the key."""
+        return str(self.spec.get("shown", self.name))
+
+    @property
     def variant(self) -> tuple[object, ...]:
         """Return what two requests must share for one build to answer both."""
         return (self.key, *self.links.items())

@@ -30,6 +30,7 @@ INPUTS, CPU, GPU, LIBRARY, UNLOADABLE, UNREADABLE = "inputs", "cpu", "gpu", "lib
 DAMAGED, NEWER, UNTRUSTED = Damaged.cause, NewerFormat.cause, Untrusted.cause
 
 _UNIDENTIFIED_AMD = "through /dev/kfd: name the one kind in PYTORCH_ROCM_ARCH, or call torch.cuda.init() first"
+DRIVER_LIBRARIES = ("libcuda.so.1", "libnvidia-ml.so.1")
 _FAR = 100  # beyond any distance between minor versions
 
 
@@ -74,10 +75,10 @@ def judge(
     verdict = judge_target(build, manifest, node, request.gpu_list)
     if not verdict.accepted:
         return verdict
-    needs = manifest.needs._replace(runpath=request.expanded(manifest.needs.runpath))
+    needs = manifest.needs
     reason = relinked(needs.links, needs.libraries, request.links)
     if reason or not (will_open and manifest.is_library):
-        reason = lacking_library(needs, node) or reason
+        reason = lacking_library(needs, request, node) or reason
     return Verdict(build, manifest, LIBRARY, reason) if reason else verdict
 
 
@@ -155,9 +156,18 @@ def _fit_by_manifest(
     return _gpu_fit(built, present, manifest.needs.exact_gpu, cuda.isdecimal() and len(cuda) == 3 and cuda >= "132")
 
 
-def lacking_library(needs: Needs, node: Node) -> str | None:
+def lacking_library(needs: Needs, request: Request, node: Node) -> str | None:
+    """Return why a build's libraries do not fit the node, or None.
+
+    A request has `library_folders` if the job opens the build itself. By then it may have opened libraries from there,
+    and it may never open a build that needs the GPU's driver.
+    """
+    own = request.spec.get("library_folders")
+    folders = [*request.expanded(needs.runpath), *(own or ())]
     for library, versions in needs.libraries.items():
-        missing = node.missing_versions(library, versions, needs.runpath)
+        missing = (
+            [] if own is not None and library in DRIVER_LIBRARIES else node.missing_versions(library, versions, folders)
+        )
         if missing is None:
             return f"needs {library}, which this node lacks"
         if missing:

@@ -38,13 +38,18 @@ def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
     """Return the arguments that a compiler would get, with absolute paths. torch joins flags and runs in `base`."""
     line = " ".join(str(flag).strip() for flag in flags or ())
     try:
-        words = list(_expanded(shlex.split(line), base))
-    except (ValueError, RecursionError) as error:
+        words = with_response_files(shlex.split(line), base)
+    except ValueError as error:
         raise Uncacheable(f"its flags cannot be split ({error})") from None
     has_syntax = _SHELL.search(line) or re.search(_SHELL_SYNTAX, re.sub(_QUOTED, "_", line))
     is_pattern = any(_matches_files(word, base) for word in words if "[" in word or "?" in word)
     if has_syntax or is_pattern or any(("*" in word and word[0] != "-") or word[0:1] == "~" for word in words):
         raise Uncacheable("its flags leave something for the shell to expand, so they do not say what is built")
+    return with_absolute_paths(words, base)
+
+
+def with_absolute_paths(words: Sequence[str], base: str) -> list[str]:
+    """Return a compiler's arguments as they would have to be in another folder than `base`."""
     result = []
     for option, value in _parsed(words):
         if option in _FOLDER_OPTIONS:
@@ -136,8 +141,15 @@ def _matches_files(pattern: str, base: str) -> bool:
     return any(glob.iglob(os.path.join(glob.escape(base), pattern)))
 
 
+def with_response_files(words: Sequence[str], base: str) -> list[str]:
+    """Return the words with response files expanded, because those may name files or the builder's own CPU."""
+    try:
+        return list(_expanded(words, base))
+    except (ValueError, RecursionError) as error:
+        raise Uncacheable(f"its flags cannot be split ({error})") from None
+
+
 def _expanded(words: Sequence[str], base: str) -> Iterator[str]:
-    """Yield the words with response files expanded, because those may name files or the builder's own CPU."""
     for word in words:
         path = os.path.join(base, word[1:])
         if word.startswith("@") and os.path.isfile(path):

@@ -13,6 +13,7 @@ _TOOLKIT = re.compile(
     r"(/usr/local/cuda|/opt/cuda|/opt/rocm)(-[\d.]+)?(/(include|lib|lib64|targets)(/.*)?)?$"
     r"|.*/(site|dist)-packages/nvidia/"
     r"(cu\d+|cuda_\w+|cublas|cufft|cufile|curand|cusolver|cusparse|npp|nvfatbin|nvjitlink|nvjpeg|nvml_dev|nvtx)(/|$)"
+    r"|.*/toolchains/[0-9a-f]{16}/(include|lib|lib64)(/|$)"  # a home that opcache has composed
 )
 _PYTHON_MARKS = ("Python.h", "patchlevel.h")
 # A folder that has all of one group holds a GPU toolkit. A conda prefix holds other libraries beside it.
@@ -60,6 +61,12 @@ def is_toolkit(folder: str) -> bool:
     return holds_toolkit(folder) and re.search(_TOOLKIT_ALONE, os.path.realpath(folder)) is not None
 
 
+def in_toolkit(folder: str) -> str | None:
+    """Return where one of a toolkit's own folders is in a home that opcache composes, or None for any other folder."""
+    found = re.fullmatch(r".*/(include|lib|lib64)(/.*)?", folder) if is_toolkit(folder) else None
+    return found and (f"include{found[2] or ''}" if found[1] == "include" else "lib64")
+
+
 def may_hold_users(folder: str) -> bool:
     if is_system(folder) or _TORCH.match(folder) or not os.path.isdir(folder) or _has(folder, _PYTHON_MARKS):
         return False
@@ -87,6 +94,20 @@ def is_users_file(path: str) -> bool:
     if not may_hold_users(folder):
         return is_toolkit(folder) and is_added_to_toolkit(name)
     return not (holds_toolkit(folder) and is_toolkits(name))
+
+
+def lies_in_users(path: str) -> bool:
+    """Return True if no folder above a file is the system's, Python's, torch's or a toolkit's."""
+    folder = os.path.dirname(path)
+    while folder != "/":
+        if not may_hold_users(folder) or holds_toolkit(folder):
+            return False
+        folder = os.path.dirname(folder)
+    return True
+
+
+def is_torchs(folder: str) -> bool:
+    return _TORCH.match(folder) is not None
 
 
 def _has(folder: str, names: tuple[str, ...]) -> bool:

@@ -70,13 +70,14 @@ class Closure:
         self._queue: deque[str] = deque()
         self._folder = cache(_identified)
 
-    def add_input(self, path: str) -> None:
-        """Add a file that a flag names, such as an object file. It is not followed."""
-        self._edges.append([self._add_file(path)])
+    def add_input(self, path: str, label: str | None = None) -> str:
+        """Add a file that a flag names, such as an object file, and return its label. It is not followed."""
+        self._edges.append([label := self._add_file(path, label)])
+        return label
 
-    def add_source(self, path: str, search: SearchPath, forced: Sequence[str] = ()) -> str:
+    def add_source(self, path: str, search: SearchPath, forced: Sequence[str] = (), label: str | None = None) -> str:
         """Add a source and all that it may include, and return its label. `forced` headers come before it."""
-        source = self._add_file(path)
+        source = self._add_file(path, label)
         self._queue.append(source)
         named = [*search.quoted, *search.angled]
         for header in forced:
@@ -106,6 +107,11 @@ class Closure:
             self._reach("", header, search.matches(header, [*search.quoted, *search.angled]), search)
         self._reach_computed("", [], search)
         self._follow(search)
+
+    def with_absolute_includes(self) -> list[str]:
+        """Return the labels of the files that include another by its absolute path."""
+        followed = sorted({label for label, _ in self._seen})
+        return [label for label in followed if any(name[:1] == "/" for _, name in self._scan(self.paths[label])[1])]
 
     def wiring(self) -> Digest:
         """Return a digest of which file each include led to."""

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from opcache.model.request import digest_of
+from opcache.model.text import some_of
 from opcache.native.flags import Flags
 from opcache.native.folders import (
     holds_toolkit,
@@ -88,3 +90,10 @@ class Search:
                         is_torchs = folder in self._system and name.partition("/")[0] in _TORCH_NAMES
                         if is_last or is_torchs or any(os.path.isfile(f"{other}/{name}") for other in earlier):
                             yield label
+
+
+def outranked_field(searches: Iterable[Search], paths: Mapping[str, str]) -> dict[str, str]:
+    """Return the key's field for the files that `Search.outranked` yields, or nothing if there are none."""
+    outranked = sorted({label for search in searches for label in search.outranked(paths)})
+    digest = digest_of(os.fsencode("\0".join(outranked)))[:16]
+    return {"headers searched after the toolchain's": f"{some_of(outranked)} ({digest})"} if outranked else {}

@@ -50,8 +50,11 @@ def large_tree(node_folder: str | None, folder: str) -> LargeTree | None:
     return found and LargeTree(*found)
 
 
-def code_under(root: str, before_listing: Callable[[str], object] = str) -> Iterator[str]:
-    """Yield the names of code files only, because a project's logs and checkpoints change all the time."""
+def code_under(root: str, before_listing: Callable[[str], object] = str, bare_names: bool = False) -> Iterator[str]:
+    """Yield the names of code files only, because a project's logs and checkpoints change all the time.
+
+    A bare name has no ending, as in `cuda/std/tuple`.
+    """
     pending, visited, files = [""], set(), 0
     while pending:
         prefix = pending.pop()
@@ -67,7 +70,11 @@ def code_under(root: str, before_listing: Callable[[str], object] = str) -> Iter
         if (status.st_dev, status.st_ino) in visited or "pyvenv.cfg" in names or "conda-meta" in folders:
             continue
         visited.add((status.st_dev, status.st_ino))
-        code = [prefix + name for name in names if name.rpartition(".")[2].lower() in _CODE]
+        code = [
+            prefix + name
+            for name in names
+            if name.rpartition(".")[2].lower() in _CODE or (bare_names and "." not in name)
+        ]
         files += len(code)
         if max(len(visited), files) > MAX_FILES:
             raise Uncacheable(f"a computed #include may reach more than {MAX_FILES:,} files or folders under {root}")

@@ -21,7 +21,7 @@ from opcache.model.errors import UsageError
 from opcache.model.events import parse_lines
 from opcache.model.goal import Entry
 from opcache.recording.reports import MOST_SECONDS, OPTIONS_FILE, PLAN, Plan, bounded
-from opcache.settings import RECORDING
+from opcache.settings import RECORDING, RECORDING_BEGAN
 
 _PREFIX = ".opcache-recording-"
 _ABANDONED_SECONDS = 30 * 86_400  # longer than a job waits in a queue
@@ -34,6 +34,7 @@ class Collected:
     requests: list[dict[str, Any]] = field(default_factory=list)
     entries: dict[str, Entry] = field(default_factory=dict)  # for a recipe, by key
     specs: dict[str, Any] = field(default_factory=dict)  # by key
+    told: list[Any] = field(default_factory=list)  # what tools were found and said, as in a `TOLD` event
     faults: list[str] = field(default_factory=list)  # each folder whose reports may be lost, and why
 
 
@@ -45,7 +46,8 @@ class Collector:
 
     def variables(self) -> dict[str, str]:
         """Return the variables that make a job report here."""
-        return {RECORDING: self._local, PLAN: self._plan._replace(shared=self.shared).as_variable()}
+        plan = self._plan._replace(shared=self.shared).as_variable()
+        return {RECORDING: self._local, PLAN: plan, RECORDING_BEGAN: str(time.time())}
 
     def share_in(self, parent: str) -> str | None:
         """Make a private folder for other nodes to report in. Return why that failed, or None."""
@@ -133,6 +135,7 @@ def _remove(folder: str) -> None:
 
 def _merge(lines: Sequence[dict[str, Any]]) -> Collected:
     collected, by_key = Collected(), dict[str, list[dict[str, Any]]]()
+    collected.told = [line["told"] for line in lines if "told" in line]
     withdrawn = {line.get("withdrawn") for line in lines}
     for line in lines:
         if "key" in line and not (line["status"] == PLANNED and line["key"] in withdrawn):

@@ -14,7 +14,7 @@ from opcache.adapters.registry import KINDS
 from opcache.builder import in_job
 from opcache.builder.report import BUILT, CACHED, FAILED, Report, Result
 from opcache.model.build import Build
-from opcache.model.events import BUILD, COMPILED, DECLINED, HIT, RAISED, WANTED, Event, Listener
+from opcache.model.events import BUILD, COMPILED, DECLINED, HIT, RAISED, TOLD, WANTED, Event, Listener
 from opcache.model.goal import LOADED, BuildGoal
 from opcache.model.request import Request
 from opcache.model.target import Target
@@ -69,7 +69,9 @@ class Recorder(Listener):
     def notify(self, event: Event) -> None:
         kind, request = kind_named(event.kind), event.request
         if request is None:
-            if event.what == DECLINED and not kind.is_made_by_library:
+            if event.what == TOLD:
+                self._reports.tell(event.report)
+            elif event.what == DECLINED and not kind.is_made_by_library:
                 goal = BuildGoal.without_request(event.kind, event.name, Target(), LOADED, event.message)
                 result = Result(Target(), FAILED, error=f"it cannot be cached: {event.message}")
                 self._reports.add(Report(goal, [result]).to_json(), None)

@@ -80,6 +80,11 @@ class Reports:
         if self._id:
             self._report({"withdrawn": key})
 
+    def tell(self, answers: Mapping[str, Any]) -> None:
+        """Report tools that were found, and what they said."""
+        if self._id:
+            self._report({"told": answers})
+
     def add(self, report: Mapping[str, Any], entry: Entry | None) -> None:
         """Report how a request has ended. `report` is as in `warm --json`."""
         self._report({**report, "entry": entry})

@@ -21,9 +21,10 @@ from opcache.host.deadline import within
 from opcache.model.errors import OpcacheError, StoreError, UsageError
 from opcache.model.goal import BuildGoal
 from opcache.model.text import some_of
+from opcache.native import answers
 from opcache.recipes.recipe import Recipe, write_recipe
 from opcache.recipes.selection import Selectors
-from opcache.recording import save
+from opcache.recording import save, tools
 from opcache.recording.collect import Collected, Collector, collector
 from opcache.recording.finish import finish
 from opcache.recording.reports import ADVICE, Plan
@@ -50,7 +51,13 @@ class Recording:
     shared_folder: str | None
     say: Callable[[str], None]
 
-    def run(self, job: Callable[[Settings, Mapping[str, str]], int], selectors: Selectors, force: bool) -> Recorded:
+    def run(
+        self,
+        command: Sequence[str],
+        job: Callable[[Settings, Mapping[str, str]], int],
+        selectors: Selectors,
+        force: bool,
+    ) -> Recorded:
         """`job` runs the command under the loader, with these settings and variables, and returns its exit status."""
         path, node_folder, lines = self.recipe_path, self.node_folder, Lines(self.say)
         cpus = targets.cpu_levels(selectors.cpus, this_node=True) if selectors.cpus else []
@@ -74,10 +81,13 @@ class Recording:
                     self._save(seen, path, "the recording was interrupted")
                 raise
             seen = reports.collect()
+            if seen.told:
+                seen.entries[answers.KIND] = tools.entry_of(seen.told, command)
             ok = self._conclude(seen, reports, status)
             # Finish before the folders are removed: the job may have written sources into the caches inside them.
             requests = finish(seen, builder, force)
 
+        requests += tools.publish(seen.entries[answers.KIND], builder) if seen.told else []
         known, more = {request["key"] for request in requests}, list(self._follow_ups(requests, seen, gpus))
         requests += [report.to_json() for report in builder.warm(more) if report.goal.request.key not in known]
         groups.bundle(requests, stores, lines.warn)
@@ -145,10 +155,10 @@ def _why_nothing(seen: Collected, shared: Sequence[str]) -> str:
     if seen.requests:
         return "nothing that can be cached"
     if seen.reached:
-        return "nothing: the job imported torch or Triton, but asked for no op, extension or kernel"
+        return "nothing: the job had the loader, but asked for no op, extension or kernel, and compiled nothing"
     places = some_of([os.path.dirname(folder) for folder in shared]) if shared else "no folder"
     return (
-        "nothing: no process that imported torch or Triton was heard from.\n"
+        "nothing: no process that imported torch or Triton was heard from, and no compiler was seen.\n"
         f"  If the job ran on other nodes, they could report through {places}. {ADVICE}\n"
         "  If the command only submits the job, make it wait, as with `sbatch --wait`.\n"
         "  If it sets PYTHONPATH, it must keep the old value, as in PYTHONPATH=.:$PYTHONPATH; "

@@ -11,21 +11,23 @@ from collections.abc import Iterable, Iterator
 from glob import escape, glob
 
 from opcache.environment.packages import folders_of, nvidia_wheels
+from opcache.host.programs import LAUNCHERS, is_stand_in, real_home
 
 TOOLSETS = ("/opt/rh/gcc-toolset-*/root/usr/bin", "/opt/rh/devtoolset-*/root/usr/bin")
 CUDA_PREFIXES = ("/usr/local/cuda", "/usr/local/cuda-*", "/opt/cuda", "/opt/nvidia/hpc_sdk/*/*/cuda/*", "/usr/lib/cuda")
 ROCM_PREFIXES = ("/opt/rocm", "/opt/rocm-*")
 _CUDA = (("CUDA_HOME", "CUDA_PATH"), "nvcc", CUDA_PREFIXES)
-_LAUNCHERS = ("ccache", "sccache", "distcc", "icecc")
 _DRIVERS = (("clang++", "clang"), ("g++", "gcc"), ("c++", "cc"))
 
 
-def compilers(cc: str | None, cxx: str | None) -> list[tuple[str, str]]:
-    """Return pairs of a C and a C++ compiler. If `cc` or `cxx` is given, return only that pair."""
+def compilers(
+    cc: str | None, cxx: str | None, first: tuple[str | None, str | None] = (None, None)
+) -> list[tuple[str, str]]:
+    """Return pairs of a C and a C++ compiler, from `first` on. If `cc` or `cxx` is given, return only that pair."""
     if cc or cxx:
         return [_pair(cc, cxx)]
     from_cc, from_cxx = _program(os.environ.get("CC")), _program(os.environ.get("CXX"))
-    pairs = [_pair(from_cc, from_cxx)] if from_cc or from_cxx else []
+    pairs = [_pair(*named) for named in (first, (from_cc, from_cxx)) if any(named)]
     if from_cc and from_cxx:  # try each alone too, since only one of the two may be broken
         pairs += [_pair(None, from_cxx), _pair(from_cc, None)]
     path = os.get_exec_path()
@@ -39,17 +41,17 @@ def compilers(cc: str | None, cxx: str | None) -> list[tuple[str, str]]:
         *_named(["/usr/bin"], r"g\+\+(-[\d.]+)?"),
     ]
     # Skip links to ccache and the like. They have a compiler's name, but run whichever comes next on PATH.
-    pairs += [_pair(None, one) for one in found if os.path.basename(os.path.realpath(one)) not in _LAUNCHERS]
+    pairs += [_pair(None, one) for one in found if os.path.basename(os.path.realpath(one)) not in LAUNCHERS]
     distinct: dict[tuple[str, ...], tuple[str, str]] = {}
     for pair in pairs:
         distinct.setdefault(tuple(map(os.path.realpath, pair)), pair)
     return list(distinct.values())
 
 
-def c_compilers(cc: str | None, cxx: str | None) -> list[str]:
+def c_compilers(cc: str | None, cxx: str | None, first: tuple[str | None, str | None] = (None, None)) -> list[str]:
     """Return C compilers, even those with no C++ compiler. If `cc` or `cxx` is given, return only that one."""
     alone = [] if cc or cxx else _named(os.get_exec_path(), r"cc|(gcc|clang)(-?[\d.]+)?")
-    return _distinct([*(pair[0] for pair in compilers(cc, cxx)), *alone])
+    return _distinct([*(pair[0] for pair in compilers(cc, cxx, first)), *alone])
 
 
 def stock_compilers() -> tuple[str, str]:
@@ -70,14 +72,14 @@ def stock_home(amd: bool) -> str | None:
     return named or above or (usual[0] if os.path.exists(usual[0]) else None)
 
 
-def nvccs(home: str | None, cuda_major: int) -> list[str]:
-    """Return the paths of nvcc to try. If `home` is given, return only the one in it."""
+def nvccs(home: str | None, cuda_major: int, first: str | None = None) -> list[str]:
+    """Return the paths of nvcc to try, from `first` on. If `home` is given, return only the one in it."""
     if home:
         return [f"{home}/bin/nvcc"]
     folders = [f"{prefix}/bin" for prefix in (*_conda_prefixes(), *_newest_first(CUDA_PREFIXES))]
     wheels = [f"{wheel}/bin" for wheel in nvidia_wheels(cuda_major)]
     named = [f"{prefix}/bin/nvcc" for prefix in _homes("CUDA_HOME", "CUDA_PATH")]
-    return _distinct([*named, *_named([*os.get_exec_path(), *folders, *wheels], "nvcc")])
+    return _distinct([*filter(None, [first]), *named, *_named([*os.get_exec_path(), *folders, *wheels], "nvcc")])
 
 
 def hipccs(home: str | None) -> list[str]:
@@ -122,14 +124,15 @@ def _program(value: str | None) -> str | None:
     if not value or os.path.isfile(value):
         return value
     try:
-        return next((word for word in shlex.split(value) if os.path.basename(word) not in _LAUNCHERS), None)
+        return next((word for word in shlex.split(value) if os.path.basename(word) not in LAUNCHERS), None)
     except ValueError:
         return value
 
 
 def _homes(*variables: str) -> list[str]:
     # Split at colons, because people append to these variables as if they were PATH.
-    return [os.path.abspath(home) for name in variables for home in os.environ.get(name, "").split(":") if home]
+    named = (real_home(home) for name in variables for home in os.environ.get(name, "").split(":") if home)
+    return [os.path.abspath(home) for home in named if home]
 
 
 def _conda_prefixes() -> list[str]:
@@ -138,7 +141,7 @@ def _conda_prefixes() -> list[str]:
 
 
 def _named(folders: Iterable[str], pattern: str) -> Iterator[str]:
-    for folder in filter(os.path.isabs, folders):
+    for folder in (one for one in folders if os.path.isabs(one) and not is_stand_in(os.path.dirname(one))):
         paths = (path for path in glob(f"{escape(folder)}/*") if re.fullmatch(pattern, os.path.basename(path)))
         yield from (path for path in sorted(paths, key=_age) if os.path.isfile(path))
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
-from typing import TypeVar
+from typing import Optional, TypeVar
 
 from opcache.faults.catalogue import command_for
 from opcache.model.target import gpu_label
@@ -18,17 +18,30 @@ from opcache.toolchain.trials import Trials
 
 T = TypeVar("T")
 U = TypeVar("U")
+_Programs = tuple[Optional[str], Optional[str], Optional[str]]  # a C compiler, a C++ compiler and nvcc
+ANY_GPU = "8.0"  # to try nvcc on, where no flag names a GPU; every CUDA from 11 on knows it
 
 
 class Chooser:
-    def __init__(self, demands: Demands, settings: Settings, node_folder: str) -> None:
-        self._demands = demands
+    def __init__(self, demands: Demands, settings: Settings, node_folder: str, first: _Programs = (None,) * 3) -> None:
+        self._demands, self._first = demands, first
         self._settings = settings
         self._folder = node_folder
         self._trials = Trials(demands, node_folder)
         self._tried: dict[tuple[str, str], Compiler | Rejection] = {}
         self._chosen: dict[tuple[bool, str | None], Toolchain] = {}
         self._for_c: Toolchain | None = None
+        self._others: dict[_Programs, Chooser] = {}
+
+    def preferring(self, cc: str | None, cxx: str | None, nvcc: str | None) -> Chooser:
+        """Return a chooser for another library than torch, which tries that library's own choice of tools first."""
+        if (first := (cc, cxx, nvcc)) not in self._others:
+            demands = replace(self._demands, hip=None, any_cuda=self._demands.cuda is None)
+            self._others[first] = Chooser(demands, self._settings, self._folder, first)
+        return self._others[first]
+
+    def ninja(self) -> str:
+        return self._ninja[0]
 
     def toolchain(self, with_gpu: bool, gpu: str | None) -> Toolchain:
         """Return a toolchain. Raise NoToolchain if no compiler or ninja works, or the user's chosen toolkit fails."""
@@ -40,7 +53,7 @@ class Chooser:
         """Return a toolchain for Triton's modules: a C compiler, and a stub of the GPU's driver to link against."""
         if self._for_c is None:
             rejected: list[Rejection] = []
-            programs = candidates.c_compilers(self._settings.cc, self._settings.cxx)
+            programs = candidates.c_compilers(self._settings.cc, self._settings.cxx, self._first[:2])
             for compiler in _passing(programs, self._trials.c_compiler, rejected):
                 try:
                     stub = cuda_header and homes.stub_driver_folder(cuda_header, compiler, self._folder)
@@ -96,7 +109,7 @@ class Chooser:
         """Yield the compilers that work, trying each only when it is needed. Those without OpenMP come last."""
         bound = bool(self._settings.cc or self._settings.cxx)
         without_openmp = []
-        for pair in candidates.compilers(self._settings.cc, self._settings.cxx):
+        for pair in candidates.compilers(self._settings.cc, self._settings.cxx, self._first[:2]):
             if pair not in self._tried:
                 try:
                     self._tried[pair] = self._trials.compiler(*pair, must_load_here=not bound)
@@ -112,7 +125,7 @@ class Chooser:
         yield from without_openmp
 
     def _cuda(self, gpu: str, rejected: list[Rejection]) -> Iterator[tuple[Compiler, Toolkit]]:
-        nvccs = candidates.nvccs(self._settings.cuda_home, self._cuda_major)
+        nvccs = candidates.nvccs(self._settings.cuda_home, self._cuda_major, self._first[2])
         for found in _passing(nvccs, self._trials.cuda, rejected):
             for compiler in self._compilers([]):
                 try:

@@ -8,16 +8,23 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from opcache.environment.packages import folders_of, nvidia_wheels
 from opcache.host import process
 from opcache.host.folder import make_private, scratch_folder
 from opcache.host.memo import identity
+from opcache.host.programs import STAND_IN_MARK
 from opcache.model.request import digest_of
 from opcache.toolchain.parts import Compiler, Toolkit
 from opcache.toolchain.rejection import Rejected
+
+# What libraries look for in a CUDA home besides nvcc. `lib` is left out, so that it is the same as `lib64`.
+_IN_A_TOOLKIT = (
+    "include lib64 nvvm extras targets version.json version.txt bin/ptxas bin/cuobjdump bin/nvdisasm bin/fatbinary "
+    "bin/nvlink bin/nvprune bin/cu++filt"
+)
 
 
 def ninja_link(program: str, node_folder: str) -> str:
@@ -50,8 +57,11 @@ def cuda_folders(toolkit: Toolkit | None, cuda_major: int) -> tuple[list[str], l
     return list(filter(os.path.isdir, includes)), list(filter(os.path.isdir, libraries))
 
 
-def cuda_home(toolkit: Toolkit | None, cuda_major: int, compiler: Compiler, node_folder: str) -> str:
-    """Return a whole CUDA home, made of a toolkit, which may be partial or absent, and the files in torch's wheels."""
+def cuda_home(toolkit: Toolkit | None, cuda_major: int, compiler: Compiler | None, node_folder: str) -> str:
+    """Return a whole CUDA home, made of a toolkit, which may be partial or absent, and the files in torch's wheels.
+
+    With no compiler, it has no stub of the driver to link against.
+    """
     includes, libraries = cuda_folders(toolkit, cuda_major)
 
     def fill(home: Path) -> None:
@@ -59,14 +69,34 @@ def cuda_home(toolkit: Toolkit | None, cuda_major: int, compiler: Compiler, node
             (home / name).mkdir()
         _merge([Path(folder) for folder in includes], home / "include")
         _link_libraries([Path(folder) for folder in libraries], home / "lib64")
-        if not (home / "lib64/libcuda.so").exists():
+        if compiler and not (home / "lib64/libcuda.so").exists():
             _stub_driver(home / "include/cuda.h", home / "lib64", compiler)
         if toolkit:
             (home / "bin/nvcc").write_text(f'#!/bin/sh\nexec {shlex.quote(toolkit.program)} "$@"\n')
             (home / "bin/nvcc").chmod(0o700)
 
     listings = [(folder, identity(os.stat(folder))) for folder in (*includes, *libraries)]
-    return _made_once(node_folder, ["cuda", toolkit and toolkit.program, listings], fill)
+    return _made_once(node_folder, ["cuda" if compiler else "files", toolkit and toolkit.program, listings], fill)
+
+
+def stand_in_home(scripts: Mapping[str, str], cuda_homes: Sequence[str], real: str, node_folder: str) -> str:
+    """Return a folder with these scripts in `bin`, and links to the rest of a toolkit, from the first of `cuda_homes`.
+
+    `real` is the home that the job would have used without it.
+    """
+
+    def fill(home: Path) -> None:
+        (home / "bin").mkdir()
+        (home / STAND_IN_MARK).write_bytes(os.fsencode(real))
+        for name, text in scripts.items():
+            (home / "bin" / name).write_bytes(os.fsencode(text))
+            (home / "bin" / name).chmod(0o700)
+        for name, source in (*((name, name) for name in _IN_A_TOOLKIT.split()), ("lib", "lib64"), ("lib64", "lib")):
+            found = next(filter(os.path.exists, (f"{one}/{source}" for one in cuda_homes)), None)
+            if found and not (home / name).exists():
+                (home / name).symlink_to(found)
+
+    return _made_once(node_folder, ["stand-in", scripts, cuda_homes, real], fill)
 
 
 def _merge(sources: Sequence[Path], into: Path) -> None:

@@ -15,6 +15,7 @@ class Demands:
     headers: tuple[str, ...]  # small headers of torch's, which refuse a compiler that is too old
     cuda: str | None  # the version that torch was built with
     hip: str | None
+    any_cuda: bool = False  # with no `cuda`: whether any toolkit will do, since the code is not for torch
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ class Trials:
         release = re.search(r"release (\d+\.\d+)", finished.output)
         if not release:
             raise Rejected(candidate, "cuda-toolkit-not-found", finished.output or "it printed no version")
-        if release[1].partition(".")[0] != str(self._demands.cuda).partition(".")[0]:
+        if release[1].partition(".")[0] != str(self._demands.cuda).partition(".")[0] and not self._demands.any_cuda:
             evidence = f"it is CUDA {release[1]}, and torch was built with {self._demands.cuda}"
             raise Rejected(candidate, "cuda-version-mismatch", evidence)
         return Toolkit("CUDA", nvcc, release[1], os.path.dirname(os.path.dirname(nvcc)))
@@ -212,7 +212,8 @@ class Trials:
 
     def _remembered(self, what: Sequence[object], files: Sequence[str], attempt: Callable[[Path], Any]) -> Any:
         stamps = [identity(os.stat(file)) if os.path.exists(file) else None for file in files]
-        subject = json.dumps([__version__, what, files, stamps, asdict(self._demands), self._environment])
+        demands = asdict(replace(self._demands, any_cuda=False))
+        subject = json.dumps([__version__, what, files, stamps, demands, self._environment])
         record = Path(self._folder, "trials", digest_of(subject.encode())[:32] + ".json")
         with suppress(OSError, ValueError):
             return json.loads(record.read_bytes())

@@ -20,7 +20,7 @@ from opcache.model.errors import BuildError
 from opcache.model.request import Request
 from opcache.model.target import Target
 from opcache.native.commands import Commands, Compile, in_ninja_file
-from opcache.native.folders import holds_toolkit, is_toolkit, may_hold_users
+from opcache.native.folders import is_toolkit, lies_in_users
 from opcache.toolchain.choose import Chooser
 
 
@@ -46,12 +46,7 @@ def choose(request: Request, target: Target, chooser: Chooser, node_folder: str)
 
 
 def owns(request: Request, path: str) -> bool:
-    folder = os.path.dirname(path)
-    while folder != "/":
-        if not may_hold_users(folder) or holds_toolkit(folder):
-            return False
-        folder = os.path.dirname(folder)
-    return True
+    return lies_in_users(path)
 
 
 def prepare(spec: Mapping[str, Any]) -> None:

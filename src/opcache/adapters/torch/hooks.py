@@ -26,7 +26,7 @@ _PRECOMPILED_HEADERS = ("_check_and_build_extension_h_precompiler_headers", "rem
 def patch(module: ModuleType, execute: Callable[[], None], cache: Cache) -> None:
     import inspect
 
-    from opcache.adapters.torch import patches
+    from opcache.adapters.torch import cuda_home, patches
 
     imported_earlier = hasattr(module, "load")
     execute()
@@ -84,4 +84,5 @@ def patch(module: ModuleType, execute: Callable[[], None], cache: Cache) -> None
     replacements: dict[str, Any] = {"_jit_compile": jit_compile, "_get_build_directory": build_directory}
     replacements.update(dict.fromkeys(_PRECOMPILED_HEADERS, lambda *_, **__: None), _maybe_write=write_source)
     vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
+    cuda_home.follow(module)
     patches.current = patches.Patches(module, imported_earlier)

@@ -138,6 +138,7 @@ def _without_scratch(value: Any, node_folder: str | None) -> Any:
     A relative path in a flag, as in `-I.`, leads there, because that is where the job would have built.
     """
     scratch = re.escape(f"{node_folder}/scratch/") + r"opcache-\d+-\w{8}(/\d+(?=/))?"
+    scratch += "|" + re.escape(f"{node_folder}/toolchains/") + "[0-9a-f]{16}"  # a CUDA home that the job was offered
     return tables.rewritten(
         value, lambda text: text if text.startswith("-D") else re.sub(scratch, "/nonexistent", text)
     )

@@ -10,6 +10,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from opcache.adapters.torch.listing import sorted_if_listed
 from opcache.adapters.torch.request import EXTENSION, request_for, spec_of
 from opcache.host.extension import import_extension
 from opcache.host.folder import replace_file
@@ -33,7 +34,7 @@ def load(
     if not arguments["sources"] or (arguments["is_python_module"] and arguments["is_standalone"]):
         return upstream()  # raises torch's own error before it looks for a compiler
     try:
-        request = request_for(spec_of(arguments, inline, own_folder), cache.node_folder)
+        request = _request(spec_of(arguments, inline, own_folder), cache)
         name, path = _resolved(request, cache)
     except Uncacheable as error:
         cache.decline(EXTENSION, name, str(error))
@@ -51,6 +52,16 @@ def load(
     if module.__name__ not in sys.modules and module.__name__.isidentifier() and find_spec(module.__name__) is None:
         sys.modules[module.__name__] = module
     return module
+
+
+def _request(spec: Mapping[str, Any], cache: Cache) -> Request:
+    """Return the request with globbed sources sorted, unless only a build in the job's own order is there to load."""
+    sources = sorted_if_listed(spec["sources"])
+    request = request_for({**spec, "sources": sources}, cache.node_folder)
+    if sources == spec["sources"] or cache.has(request):
+        return request
+    as_given = request_for(spec, cache.node_folder)
+    return as_given if cache.has(as_given) else request
 
 
 def _load_library(path: str) -> None:

@@ -11,13 +11,12 @@ from opcache.environment.torch import HIPCC_VARIABLES, NVCC_VARIABLES, installed
 from opcache.host.memo import FileMemo
 from opcache.host.memory import name_of
 from opcache.model.errors import Uncacheable
-from opcache.model.request import Inputs, Request, digest_of
-from opcache.model.text import some_of
+from opcache.model.request import Inputs, Request
 from opcache.native.directives import assembled
 from opcache.native.flags import Flags, words_of
 from opcache.native.includes import Closure
 from opcache.native.linker import Libraries
-from opcache.native.search import Search
+from opcache.native.search import Search, outranked_field
 
 EXTENSION = "torch-extension"
 FLAG_LISTS = ("extra_cflags", "extra_cuda_cflags", "extra_ldflags")
@@ -140,10 +139,7 @@ def _files(
         ]:
             closure.add_input(file)
     fields = {"sources": " ".join(labels), "includes": closure.wiring()}
-    if outranked := sorted({label for search in searches.values() for label in search.outranked(closure.paths)}):
-        digest = digest_of(os.fsencode("\0".join(outranked)))[:16]
-        fields["headers searched after the toolchain's"] = f"{some_of(outranked)} ({digest})"
-    return closure, fields
+    return closure, {**fields, **outranked_field(searches.values(), closure.paths)}
 
 
 def _anchored(folders: str, base: str) -> str:

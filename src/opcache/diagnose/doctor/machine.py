@@ -23,7 +23,7 @@ from opcache.model.text import count
 def examine(case: Case) -> Iterator[Note]:
     torch = torch_if_any(case.scratch)
     yield Fact("Python", f"{platform.python_version()} ({sys.executable})")
-    yield from (Fact(adapter.title, adapter.version() or "not installed") for adapter in every_adapter())
+    yield from (Fact(one.title, one.version() or "not installed") for one in every_adapter() if one.title)
     yield Fact("loader", _loader())
     yield Fact("CPU", f"{cpu.levels()[-1]}, with room for {count(compiler_slots(), 'compiler')} at once")
     memory = usable_memory()

@@ -32,4 +32,4 @@ def by_gpu(builds: Iterable[tuple[Build, str | None]]) -> list[list[Build]]:
     """Return each GPU's builds, together with those that every GPU needs."""
     pairs = list(builds)
     gpus = dict.fromkeys(gpu for _, gpu in pairs if gpu)
-    return [[build for build, own in pairs if own in (gpu, None)] for gpu in gpus]
+    return [[build for build, own in pairs if own in (gpu, None)] for gpu in gpus or [""]]
