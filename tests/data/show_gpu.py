@@ -12,6 +12,7 @@ for name, value in {
     "current_device": 0,
     "is_bf16_supported": major >= 8,
     "get_device_capability": (major, minor),
+    "get_device_name": "Stand-in GPU",
     "get_device_properties": mock.Mock(major=major, minor=minor),
     "get_arch_list": [f"sm_{major}{minor}"],
 }.items():
