@@ -136,7 +136,22 @@ def timings(site, request):
     return Case("scale", launching(TUNE, "len(configs)"), changes, **with_triton(site, request))
 
 
+def compiler_run(site, request):
+    site.write("lib.c", '#include "value.h"\nint value(void) { return VALUE; }\n')
+    site.write("value.h", "#define VALUE 1\n")
+    site.write("more.h", "")
+    job = """
+        import opcache, subprocess
+        ran = subprocess.run(f"cc -shared {os.getenv('MORE', '')} lib.c -o lib.so", shell=True, capture_output=True)
+        if ran.returncode:
+            raise opcache.CacheMiss(ran.stderr.decode())
+    """
+    changes = [variables(MORE="-O2"), appended("value.h", '#include "more.h"'), variables(MORE="-x c more.h")]
+    return Case("cc lib.so", job, changes)
+
+
 CASES = {
+    "compiler-run": compiler_run,
     "toy-library": toy,
     "torch-extension": extension,
     "deepspeed-op": op,
@@ -145,7 +160,9 @@ CASES = {
     "triton-autotune": timings,
 }
 # The toy runs every check in `scripts/test`, and the real libraries run them under `ci/conformance`.
-EVERY_KIND = [pytest.param(kind, marks=[pytest.mark.conformance] * (kind in KINDS)) for kind in ("toy-library", *KINDS)]
+# A job never requests its tools' answers, and cannot miss them, so loader/watch/test_gate.py tests those.
+REQUESTED = ("toy-library", *(kind for kind in KINDS if kind != "tool-answers"))
+EVERY_KIND = [pytest.param(kind, marks=[pytest.mark.conformance] * (kind in KINDS)) for kind in REQUESTED]
 pytestmark = pytest.mark.parametrize("kind", EVERY_KIND)
 
 
@@ -193,6 +210,9 @@ def test_its_miss_event_is_enough_to_build_it_elsewhere(site, kind, case):
         assert outcome(site, kind, case, "kernels")["event"] == "build"  # it never misses
         return
     site.write("keeping.py", (site.folder / "job.py").read_text().replace("\ndef result", KEEP_ORDERS + "def result"))
+    if kind == "compiler-run":  # the miss is in the process that stands in for the compiler
+        in_stand_in = f"import json, os, sys\nif sys.argv[0].endswith('main.py'): exec({KEEP_ORDERS!r})"
+        site.before_on("PYTHONPATH", site.write("keeping/sitecustomize.py", in_stand_in).parent)
     site.miss(script="keeping.py")
     assert json.loads((site.folder / "order.json").read_text())[:2] == [kind, case.name]
     site.new_node()
