@@ -2,6 +2,8 @@
 
 scripts/benchmark start   one op and a job's first step: stock, ccache, sccache, a prebuilt DeepSpeed and opcache
 scripts/benchmark loader  what the loader adds to a Python that never imports torch
+scripts/benchmark watch   what the watch adds to torch's operations and to an unrelated subprocess
+scripts/benchmark flashinfer  FlashInfer's page module on a bare node, against its cold build
 scripts/benchmark warm    six ops against stock, and a `warm` with nothing to do
 scripts/benchmark step    cpu_adam built for a generic CPU level against -march=native
 scripts/benchmark header  what a precompiled header would save
@@ -34,11 +36,13 @@ from benchmarks.step import step
 from benchmarks.store import store
 from benchmarks.triton_cache import triton
 from benchmarks.warm import warm
+from benchmarks.watch import flashinfer, watch
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    benchmarks = {one.__name__: one for one in (start, loader, warm, step, header, key, triton, store, s3, explain)}
+    every = (start, loader, watch, flashinfer, warm, step, header, key, triton, store, s3, explain)
+    benchmarks = {one.__name__: one for one in every}
     parser.add_argument("what", choices=[*benchmarks, "chart"])
     parser.add_argument("files", nargs="*", metavar="FILE", type=Path, help="for chart: a start.json")
     parser.add_argument("--rounds", type=int, default=9)
