@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from adapters.triton.conftest import Triton
+from compiling import write_library
 from harness import ROOT, launching, module, package_folder
 from release.installed import RELEASES, release_folder
 
@@ -108,6 +109,24 @@ def test_a_release_keeps_a_build_with_cpu_features_and_never_loads_it_on_a_cpu_w
     site.miss(under=site.with_cpu(archive.name.partition("+")[0]), env=old)
     site.new_node()
     assert site.run(under=bare).result == value
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_release_keeps_and_copies_the_runs_and_answers_that_it_does_not_know(site, commit, bare):
+    old = {"PYTHONPATH": str(release_folder(commit))}
+    write_library(site, "with ninja", before="assert shutil.which('ninja')")
+    site.record()
+    archives = site.archives()
+    site.call("find", site.store, "-exec", "touch", "-d", "10 days ago", "{}", "+")
+    assert [build["error"] for build in site.opcache("ls", "--json", env=old).json["builds"]] == [None] * len(archives)
+    site.opcache("verify", "--remove", env=old)
+    site.opcache("gc", "--older-than", "90d", env=old)
+    assert site.archives() == archives
+
+    site.opcache("copy", site.store, site.folder / "copied", env=old)
+    site.use_store(site.folder / "copied")
+    site.new_node()
+    assert site.run(under=bare).result == 42
 
 
 @pytest.mark.parametrize("commit", RELEASES)
