@@ -94,7 +94,7 @@ def tree_fact(node_folder: str | None, subject: str, root: str, work_out: Callab
 
 
 def _memo_file(node_folder: str | None, subject: str) -> str | None:
-    return node_folder and f"{node_folder}/memo/{digest_of(os.fsencode(subject))[:32]}.json"
+    return node_folder and f"{node_folder}/memo/{digest_of(subject.encode(errors='surrogateescape'))[:32]}.json"
 
 
 def _is_settled(status: os.stat_result) -> bool:

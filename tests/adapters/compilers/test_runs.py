@@ -112,6 +112,15 @@ def test_a_recipe_rebuilds_it_after_its_generated_files_are_gone(site, bare, way
     assert site.run(under=bare).result == expected and set(outcomes(site)) == {"hit"}
 
 
+def test_a_recipe_with_accents_gives_the_same_key_in_an_ascii_locale(site):
+    write_library(site, "from stdin")
+    site.write("lib.c", 'int value(void) { return sizeof "é"; }')
+    assert site.opcache("warm", "--save-recipe", "job.toml", "--", "python", "job.py").result == 3
+    assert "é" in (site.folder / "job.toml").read_text()
+    site.new_node()
+    site.opcache("check", "--recipe", "job.toml", env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
+
+
 @pytest.mark.parametrize(
     ("old", "new", "told"),
     [

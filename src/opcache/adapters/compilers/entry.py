@@ -85,7 +85,7 @@ def spec_of(entry: Mapping[str, Any], here: str, node_folder: str | None) -> dic
     if node_folder is None or not can_be_unpacked([*texts, *others]):
         raise Uncacheable("there is no folder to write its files in, or their names lead out of it")
     written = f"{node_folder}/generated/{digest_of(json.dumps([texts, others]).encode())[:32]}"
-    files = {name: os.fsencode(text.replace(GENERATED, written)) for name, text in texts.items()}
+    files = {name: text.encode().replace(GENERATED.encode(), os.fsencode(written)) for name, text in texts.items()}
     for name, data in {**files, **{name: base64.b64decode(text) for name, text in others.items()}}.items():
         if not os.path.exists(f"{written}/{name}") or read_bytes(f"{written}/{name}") != data:
             replace_file(f"{written}/{name}", data)

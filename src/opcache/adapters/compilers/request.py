@@ -62,7 +62,7 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
             labels += map(closure.add_input, files)
             fields.update({f"{FLAGS} {number}": f"{role} {own.text}", f"the files of step {number}": ", ".join(labels)})
         with_paths = {*sources, *closure.with_absolute_includes()}
-    if any(assembled(os.fsencode(text)) for text in fields.values()):
+    if any(assembled(text.encode(errors="replace")) for text in fields.values()):
         raise Uncacheable("one of its flags has the assembler read a file")
     fields.update(outranked_field(searches, closure.paths), includes=closure.wiring())
 

@@ -92,7 +92,9 @@ class Extension(Kind):
         # The `warm` that reads this may be a release that lacks these keys.
         entry = {name: value for name, value in entry.items() if value or name not in ("build_directory", "overrides")}
         # load_inline's sources will be gone when the job has ended.
-        entry["generated"] = {os.path.basename(path): os.fsdecode(read_bytes(path)) for path in spec["generated"]}
+        entry["generated"] = {
+            os.path.basename(path): read_bytes(path).decode(errors="surrogateescape") for path in spec["generated"]
+        }
         sources = [os.path.basename(path) if path in spec["generated"] else path for path in spec["sources"]]
         return _Table.name, {**entry, "sources": _without_scratch(sources, node_folder)}
 
@@ -122,8 +124,9 @@ def _spec_of(entry: Mapping[str, Any], here: str, has_target: bool, node_folder:
         raise Uncacheable("there is no folder to write its generated sources in")
     written = f"{node_folder}/generated/{digest_of(json.dumps(generated).encode())[:32]}"
     for name, text in generated.items():
-        if not os.path.exists(f"{written}/{name}") or read_bytes(f"{written}/{name}") != os.fsencode(text):
-            replace_file(f"{written}/{name}", os.fsencode(text))
+        data = text.encode(errors="surrogateescape")
+        if not os.path.exists(f"{written}/{name}") or read_bytes(f"{written}/{name}") != data:
+            replace_file(f"{written}/{name}", data)
     return {
         **entry,
         "sources": [os.path.join(written if name in generated else here, name) for name in entry["sources"]],

@@ -87,7 +87,7 @@ def request_for(spec: Mapping[str, Any], node_folder: str | None) -> Request:
         fields.update({**variables, **architectures.key_fields(spec)}, with_cuda="True")
     if spec["is_standalone"]:
         fields["a program that runs with the torch in"] = torch.folder  # torch gives it an rpath
-    if any(assembled(os.fsencode(text)) for text in fields.values()):
+    if any(assembled(text.encode(errors="replace")) for text in fields.values()):
         raise Uncacheable("one of its flags has the assembler read a file")
 
     flags.update({**overrides.flags_of(overridden), **{name: Flags(text.split()) for name, text in variables.items()}})
