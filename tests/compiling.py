@@ -22,6 +22,9 @@ WAYS = {
     "as the executable": f"subprocess.run('anything {COMPILE}'.split(), executable='/usr/bin/gcc', check=True)",
     "with its own variables": f"subprocess.run('gcc {COMPILE}'.split(), env={{'PATH': '/usr/bin:/bin'}}, check=True)",
     "under a wrapper": f"subprocess.run('nice -n 1 /usr/bin/gcc {COMPILE}'.split(), check=True)",
+    "under env": f"subprocess.run('env -i PATH=/usr/bin timeout 99 gcc {COMPILE}'.split(), check=True)",
+    "with posix_spawn": f"assert os.waitpid(os.posix_spawnp('gcc', 'gcc {COMPILE}'.split(), os.environ), 0)[1] == 0",
+    "beneath a try_run": f"def try_run(): subprocess.run('gcc {COMPILE}'.split(), check=True)\ntry_run()",
     "in a shell": f"subprocess.run('true && gcc {COMPILE} 2>&1', shell=True, check=True)",
     "in a shell, by path": f"subprocess.run('cd . && X=1 /usr/bin/gcc {COMPILE}', shell=True, check=True)",
     "with os.system": f"assert os.system('/usr/bin/gcc {COMPILE}') == 0",
@@ -34,8 +37,12 @@ WAYS = {
     "from a script": "subprocess.run(['sh', 'build.sh'], check=True)",
     "from make": "subprocess.run(['make'], check=True)",
     "from make, by path": "subprocess.run(['make', 'CC=/usr/bin/gcc'], check=True)",
+    "from make, under env": "subprocess.run(['env', 'CC=/usr/bin/gcc', 'make'], check=True)",
     "from C": f"assert ctypes.CDLL(None).system(b'gcc {COMPILE}') == 0",
     "from stdin": "subprocess.run('gcc -shared -fPIC -xc - -o out/lib.so'.split(), stdin=open('lib.c'), check=True)",
+    "from /dev/stdin": (
+        "subprocess.run('gcc -shared -fPIC -xc /dev/stdin -o out/lib.so'.split(), stdin=open('lib.c'), check=True)"
+    ),
     "with ninja": "subprocess.run(['ninja', '-v', '-C', 'out'], check=True)",
     "in two runs": (
         "subprocess.run('gcc -fPIC -c lib.c -o out/lib.o'.split(), check=True)\n"

@@ -25,5 +25,6 @@ def test_a_tool_is_known_by_its_name(role, names):
 def test_a_question_leaves_no_code_behind():
     questions = ["--version", "-v", "-print-file-name=libc.so", "-E a.c", "-c a.c -o /dev/null", "-xc /dev/null -c"]
     compiles = ["-v a.c", "-c a.cu", "a.o -o a.so", "-xc - -o a", "@flags", "-c -x c++ text"]
+    compiles += ["-S a.c -o -", "a.c -o /dev/shm/a", "a.os -o a.so", "a.sx"]
     assert [line for line in (*questions, *compiles) if is_question(C, line.split())] == questions
     assert is_question(NINJA, ["-t", "deps"]) and not is_question(NINJA, ["-v", "-C", "out"])

@@ -14,7 +14,11 @@ STAND_IN_MARK = "stand-in-for"  # a file in a CUDA home that opcache offers; it 
 SOURCES = (".c", ".cc", ".cp", ".cpp", ".cxx", ".c++", ".C", ".CPP", ".cu", ".S", ".i", ".ii")
 LINKED = (".o", ".a", ".obj")
 # A compiler takes these too, but what it reads for them cannot be audited, or its output fits only that compiler.
-OTHER_INPUTS = (".s", ".ptx", ".cubin", ".fatbin", ".hip", ".f", ".f90", ".F90", ".ll", ".bc", ".h", ".hpp", ".cuh")
+OTHER_INPUTS = tuple(
+    ".s .sx .ptx .cubin .fatbin .hip .cl .ll .bc .cppm .ixx .m .mm .M .d .go .h .hh .hpp .hxx .H .tcc .cuh .f .for "
+    ".ftn .fpp .f90 .f95 .f03 .f08 .F .FOR .FTN .FPP .F90 .F95 .F03 .F08".split()
+)
+STDIN = ("-", "/dev/stdin", "/dev/fd/0", "/proc/self/fd/0")
 # The options whose value may be the next word.
 WITH_VALUE = frozenset(
     "-o -x -I -L -l -D -U -B -T -e -u -z -t -include -imacros -include-pch -isystem -iquote -idirafter -isysroot -MF "
@@ -66,12 +70,11 @@ def is_question(role: str, arguments: "Sequence[str]") -> bool:
     """Return True if a run leaves no code behind, as with `--version`, or a test of a flag that writes to /dev/null."""
     if role == NINJA:
         return any(word in ("--version", "-h", "--help", "-n") or word.startswith("-t") for word in arguments)
-    outputs = [value for option, value in zip(arguments, arguments[1:]) if option == "-o"]
-    if not _NO_CODE.isdisjoint(arguments) or any(output == "-" or output.startswith("/dev/") for output in outputs):
+    if not _NO_CODE.isdisjoint(arguments) or ("-o", os.devnull) in zip(arguments, arguments[1:]):
         return True
-    has_language = any(word.startswith(("-x", "--x")) for word in arguments)
+    takes_any = any(word.startswith(("-x", "--x")) or word in ("-o", "-c", "-shared") for word in arguments)
     inputs = [word for place in operands(arguments) if (word := arguments[place]) != os.devnull]
-    return not any(has_language or word[:1] == "@" or word.endswith(SOURCES + LINKED + OTHER_INPUTS) for word in inputs)
+    return not any(takes_any or word[:1] == "@" or word.endswith(SOURCES + LINKED + OTHER_INPUTS) for word in inputs)
 
 
 def is_stand_in(home: str) -> bool:

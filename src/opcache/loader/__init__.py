@@ -101,7 +101,15 @@ class _Variables(dict):  # type: ignore[type-arg]
         def system(command: "Any") -> int:
             return stock(cls.call_watch("shell_command", command) or command)
 
+        def spawning(start: "Any") -> "Any":
+            def spawn(path: "Any", argv: "Any", env: "Any", **options: "Any") -> "Any":
+                return start(*(cls.call_watch("spawned", path, argv, env) or (path, argv, env)), **options)
+
+            return spawn
+
         stock, os.system = os.system, system
+        for name in ("posix_spawn", "posix_spawnp", "execve"):  # their `env` would lack the stand-ins' variables
+            setattr(os, name, spawning(getattr(os, name)))
         atexit.register(lambda: any(os.times()[2:4]) and cls.call_watch("at_exit"))  # if it has had children
 
     @classmethod

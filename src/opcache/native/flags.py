@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from opcache.host.memo import read_bytes
 from opcache.model.errors import Uncacheable
@@ -24,7 +24,8 @@ _FOLDER_OPTIONS = {
 }
 _HEADER_OPTIONS = {"--pre-include": "-include", "-include": "-include", "-imacros": "-imacros"}
 # Options that are kept as text, because their values end up in the binary as they are, or name no file.
-_LITERAL = ("-D", "-U", "-l", "-Wl,-rpath", "-Wl,-R", "-Wl,--rpath", "-Wl,-soname")
+_LITERAL = ("-D", "-U", "-l")
+_TAKES_NAME = re.compile(r"-[RefhuyF]|--?(rpath|soname|exclude-libs|entry|filter|auxiliary|undefined|wrap)")
 _SHELL = re.compile(r"`|\$\$(?!ORIGIN|\{ORIGIN)")
 _QUOTED = r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\""""
 # A bracket after "=" is part of a value, as in `-gencode arch=compute_80,code=[sm_80,compute_80]`.
@@ -50,7 +51,7 @@ def words_of(flags: Sequence[object] | None, base: str) -> list[str]:
 
 def with_absolute_paths(words: Sequence[str], base: str) -> list[str]:
     """Return a compiler's arguments as they would have to be in another folder than `base`."""
-    result = []
+    result = list[str]()
     for option, value in _parsed(words):
         if option in _FOLDER_OPTIONS:
             folder = value if "$" in value else os.path.join(base, value)
@@ -61,7 +62,7 @@ def with_absolute_paths(words: Sequence[str], base: str) -> list[str]:
             result.append(value)
         else:
             value = re.sub(_INNER_FOLDER, lambda match: _anchored_folder(match, base), value)
-            result.append("".join(_anchored(part, base) for part in _parts(value)))
+            result.append(_with_paths(value, lambda part: _anchored(part, base), result))
     return result
 
 
@@ -98,7 +99,7 @@ class Flags:
             elif value.startswith(_LITERAL):
                 text.append(value)
             else:
-                text.append("".join(map(self._path_free, _parts(value))))
+                text.append(_with_paths(value, self._path_free, text))
                 self._add_inner_folders(value, self.last if value.startswith("-Wp,") else folders)
         self.text = shlex.join(text)
         self._add_libraries(words)
@@ -169,8 +170,14 @@ def _parsed(words: Sequence[str]) -> Iterator[tuple[str, str]]:
             yield options[spelling], word[len(spelling) :].removeprefix("=") or next(remaining, "")
 
 
-def _parts(word: str) -> list[str]:
-    return re.split(r"([,=]|^@|^-T)", word)
+def _with_paths(word: str, change: Callable[[str], str], earlier: Sequence[str]) -> str:
+    """Return the word with each part changed that may be a path, and is no name that the linker is to take as it is."""
+    before = next((one.rpartition(",")[2] for one in reversed(earlier[-2:]) if one != "-Xlinker"), "")
+    parts = []
+    for part in re.split(r"([,=]|^@|^-T)", word):
+        parts.append(part if _TAKES_NAME.fullmatch(before) else change(part))
+        before = before if part in ("", ",", "=", "-Wl") else part
+    return "".join(parts)
 
 
 def _anchored(path: str, base: str) -> str:

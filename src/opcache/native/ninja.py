@@ -35,6 +35,7 @@ class Run(NamedTuple):
     folder: str
     edges: list[Edge]  # each after those whose outputs it reads
     results: list[str]  # the outputs that were asked for, and not just needed on the way
+    log: str  # where ninja notes the command that has made each file
 
 
 class _Build(NamedTuple):
@@ -60,13 +61,16 @@ class _File:
         self._rules: dict[str, dict[str, str]] = {"phony": {}}  # their values are expanded only for a build
         self._builds: list[_Build] = []
         self._defaults: list[str] = []
-        self._read(name, ChainMap())
+        self._path, self._scope = self._absolute(name), ChainMap[str, str]()
+        self._read(name, self._scope)
 
     def run(self, targets: Sequence[str]) -> Run:
         builds = self._builds
         makers = {path: number for number, build in enumerate(builds) for path in self._paths(build, "out")}
         if unknown := [target for target in targets if self._absolute(target) not in makers]:
             raise ValueError(f"it has no target {unknown[0]}")
+        if self._is_stale(makers):
+            raise ValueError("ninja would first have it written again, since what it is made from has changed")
         read = {path for build in builds for path in self._paths(build, "in")}
         wanted = [*map(self._absolute, targets or self._defaults)] or [path for path in makers if path not in read]
         results = []
@@ -83,7 +87,17 @@ class _File:
                 needs[number] = [makers[path] for path in self._paths(builds[number], "in") if path in makers]
                 pending += needs[number]
         ordered = (builds[number] for number in TopologicalSorter(dict(sorted(needs.items()))).static_order())
-        return Run(self._folder, [self._edge(build) for build in ordered if build.rule != "phony"], results)
+        log = self._absolute(os.path.join(self._scope.get("builddir", ""), ".ninja_log"))
+        return Run(self._folder, [self._edge(build) for build in ordered if build.rule != "phony"], results, log)
+
+    def _is_stale(self, makers: Mapping[str, int]) -> bool:
+        """Return True unless the file is newer than all that it is made from, where CMake or the like writes it."""
+        sources = self._paths(self._builds[makers[self._path]], "in") if self._path in makers else []
+        for path in sources:
+            maker = self._builds[makers[path]] if path in makers else None
+            if not os.path.exists(path) or (maker and (maker.rule != "phony" or self._paths(maker, "in"))):
+                return True
+        return any(os.stat(path).st_mtime_ns > os.stat(self._path).st_mtime_ns for path in sources)
 
     def _read(self, name: str, scope: ChainMap[str, str]) -> None:
         self._files += 1

@@ -24,6 +24,7 @@ from opcache.model.errors import Uncacheable
 from opcache.native import ninja
 from opcache.native.flags import with_absolute_paths, with_response_files
 
+STDOUT = "/dev/stdout"
 # Each option that stops before the linker, and the ending of the file that it makes.
 _PHASES = {
     **dict.fromkeys(("-c", "--compile", "-dc", "--device-c", "-dw", "--device-w"), ".o"),
@@ -35,7 +36,7 @@ _TAKEN_OUT = {
     **dict.fromkeys(("-o", "--output-file"), "output"),
     **dict.fromkeys(("-MF", "--dependency-output"), "depfile"),
     **dict.fromkeys(("-ccbin", "--compiler-bindir"), "host"),
-    **dict.fromkeys(("-MT", "-MQ", "--dependency-target-name"), "unused"),
+    **dict.fromkeys(("-MT", "-MQ", "--dependency-target-name"), "targets"),
     **dict.fromkeys(("-x", "--x"), "language"),
 }
 _LISTS_READS = r"-M?MD|-MP|--generate-(nonsystem-)?dependencies-with-compile"
@@ -68,12 +69,14 @@ class Step(NamedTuple):
     output: str
     depfile: str = ""  # where the job expects a list of what it read
     host: str = ""
+    targets: str = ""  # of the depfile's rule, spelled as the job did, since make compares them as text
 
 
 class Steps(NamedTuple):
     steps: list[Step]  # each after those whose outputs it reads
     results: list[str]  # the outputs that the job is to get
     folder: str
+    log: str = ""  # ninja's
 
 
 def of_compiler(command: Sequence[str], cwd: str) -> Steps:
@@ -95,7 +98,7 @@ def of_ninja(arguments: Sequence[str], cwd: str) -> Steps:
             raise Uncacheable(f"ninja expects other files of a command than {last.output}", "other-outputs")
         _require_named(made.intersection(edge.inputs), last, made)
         steps += [*earlier, last if edge.keeps_depfile else last._replace(depfile="")]
-    return Steps(steps, run.results, run.folder)
+    return Steps(steps, run.results, run.folder, run.log)
 
 
 def source_in(words: Sequence[str]) -> int | None:
@@ -106,6 +109,10 @@ def source_in(words: Sequence[str]) -> int | None:
 
 def links(words: Sequence[str]) -> bool:
     return not any(option in _PHASES for option, _ in _options(words))
+
+
+def quoted_for_make(path: str) -> str:
+    return re.sub(r"([ #])", r"\\\1", path).replace("$", "$$")
 
 
 def _split(command: Sequence[str], cwd: str) -> list[Step]:
@@ -120,10 +127,11 @@ def _split(command: Sequence[str], cwd: str) -> list[Step]:
 
     def step(some: Sequence[tuple[list[str], str | None]], output: str, listed: bool) -> Step:
         words = [word for words, language in some for word in (["-x", language] if language else []) + words]
-        output = os.path.normpath(os.path.join(cwd, output))
+        targets = taken.get("targets") or quoted_for_make(output)
+        output = STDOUT if output == "-" and ending else os.path.normpath(os.path.join(cwd, output))
         depfile = taken.get("depfile") or ("lists" in taken and f"{os.path.splitext(output)[0]}.d")
         depfile = os.path.join(cwd, depfile) if depfile and listed else ""
-        return Step(program, with_absolute_paths(words, cwd), output, depfile, taken.get("host", ""))
+        return Step(program, with_absolute_paths(words, cwd), output, depfile, taken.get("host", ""), targets)
 
     def alone(source: tuple[list[str], str | None]) -> list[tuple[list[str], str | None]]:
         return [item for item in items if item is source or item[1] is None]
@@ -162,12 +170,17 @@ def _parsed(
             if re.match(_OTHER_READS, word) and (word == option or option.startswith("-X")):
                 raise Uncacheable(f"{word} has it read files that opcache cannot list", "unknown-inputs")
         language = taken.get("language", "").removeprefix("none")
-        if option in _TAKEN_OUT:
+        if _TAKEN_OUT.get(option) == "targets":
+            target = quoted_for_make(value or "") if option == "-MQ" else value
+            taken["targets"] = f"{taken.get('targets', '')} {target}".strip()
+        elif option in _TAKEN_OUT:
             taken[_TAKEN_OUT[option]] = value or ""
         elif re.fullmatch(_LISTS_READS, option):
             taken["lists"] = ""
         elif option.startswith("-"):
             items.append(([option] if value is None else [option, value], None))
+        elif _is_stream(os.path.join(cwd, option)):
+            raise Uncacheable(f"its input {option} is a pipe or an open file", "other-inputs")
         elif language.endswith(("header", "assembler")) or (option.endswith(OTHER_INPUTS) and not language):
             raise Uncacheable(f"its input {os.path.basename(option)} is no C, C++ or CUDA source", "other-inputs")
         elif option.endswith(SOURCES) or (language and _may_be_source(os.path.join(cwd, option))):
@@ -195,6 +208,12 @@ def _options(words: Sequence[str]) -> Iterator[tuple[str, str | None]]:
             yield joined[1], joined[2]
         else:
             yield word, None
+
+
+def _is_stream(path: str) -> bool:
+    """Return True for an input that the builder would not get by opening the same path."""
+    is_special = path != os.devnull and os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+    return is_special or path.startswith(("/dev/fd/", "/proc/"))
 
 
 def _may_be_source(path: str) -> bool:

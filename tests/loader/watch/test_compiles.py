@@ -58,8 +58,17 @@ def test_the_processes_of_a_job_share_one_build_and_one_summary(site):
     assert len(summaries(ran)) == 1 and len({path.read_bytes() for path in site.folder.glob("?.o")}) == 1
 
 
-def test_a_compiler_that_c_starts_by_its_path_is_counted_and_refused(site):
-    write_library(site, BY_PATH_FROM_C)
+@pytest.mark.parametrize(
+    "way",
+    [
+        BY_PATH_FROM_C,
+        BY_PATH_FROM_C.replace("gcc", "gcc -pipe"),
+        f"assert not os.system('C=/usr/bin/gcc; $C {COMPILE}')",
+    ],
+    ids=["from C", "with -pipe", "from a shell's variable"],
+)
+def test_a_compiler_that_another_program_starts_by_its_path_is_counted_and_refused(site, way):
+    write_library(site, way)
     assert "cannot be cached, and compiling is off" in site.run("never", status=1).err
     assert not (site.folder / "out/lib.so").exists()
     ran = site.run("kernels")
@@ -83,6 +92,18 @@ def test_a_job_with_no_python_is_watched_too(site, bare, command):
     site.new_node()
     site.call(*bare, "opcache", "run", "--compile", "never", "--", *command)
     assert (site.folder / "out/lib.so").read_bytes() == built and outcomes(site) == ["hit"]
+
+
+def test_an_output_in_shared_memory_is_a_compile(site):
+    write_library(site)
+    in_memory = (*site.mounting("mount -t tmpfs none /dev/shm"), "opcache", "run", "--compile", "never", "--")
+    assert "no build of" in site.call(*in_memory, "gcc", "-c", "lib.c", "-o", "/dev/shm/lib.o", status=1).err
+
+
+def test_a_tools_name_among_a_wrapped_commands_arguments_stays_an_argument(site):
+    site.script("import subprocess; result([sys.argv[1:], subprocess.getoutput(['nice echo gcc'])])")
+    ran = site.opcache("run", "--", "timeout", "-s", "9", "99", "env", "CC=gcc", "python", "job.py", "--with", "ninja")
+    assert ran.result == [["--with", "ninja"], "gcc"]
 
 
 def test_a_job_that_calls_activate_is_watched_with_its_own_settings(site):
@@ -124,6 +145,7 @@ PROBES = {
     "find_library": "import ctypes.util; result(ctypes.util._findLib_gcc('m'))",
     "has_function": "import setuptools, distutils.ccompiler as c; result(c.new_compiler().has_function('printf'))",
     "a flag's test": "result(os.system('echo | gcc -fopenmp -x c -c - -o /dev/null'))",
+    "a flag's test, by a path": "result(os.system('C=/usr/bin/gcc; echo | $C -x c -c - -o /dev/null'))",
     "the preprocessor": "result(os.popen('echo __GNUC__ | gcc -E -P -').read())",
     "a version": "import subprocess; result(subprocess.check_output(['g++', '-dumpversion'], text=True))",
     "autoconf": "open('conftest.c', 'w').write('int x;'); result(os.system('gcc -c conftest.c'))",

@@ -25,9 +25,10 @@ _is_installing: "list[bool]" = []
 
 def asker() -> str:
     """Return the package whose code is asking, or one of the three marks above. opcache's own code is a probe."""
-    frames = [(str(frame.f_globals.get("__name__")), frame.f_code.co_name) for frame in _frames()]
+    frames = [(str(frame.f_globals.get("__name__")), frame.f_code.co_name) for frame in frames_above()]
     frames = [frame for frame in frames if frame[0] != "opcache.loader" and not frame[0].startswith(__package__)]
-    if any(function in _PROBES for _, function in frames) or is_installing():
+    is_probe = any(function in _PROBES and ("distutils" in module or "ctypes" in module) for module, function in frames)
+    if is_probe or is_installing():
         return PROBE
     through_library = False
     for module, function in frames:
@@ -45,7 +46,7 @@ def asker() -> str:
 
 def names_variable(names: "Sequence[str]") -> bool:
     """Return True if the caller of `os.environ` has asked for one of these variables, and is not copying them all."""
-    for frame in _frames():
+    for frame in frames_above():
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if not module.startswith("opcache.loader") and code.co_name != "__getitem__":
             is_direct = code.co_name in ("get", "getenv", "__contains__", "setdefault", "expandvars")
@@ -88,7 +89,7 @@ def commands_above() -> "Iterator[list[str]]":
         return
 
 
-def _frames() -> "Iterator[FrameType]":
+def frames_above() -> "Iterator[FrameType]":
     frame: FrameType | None = sys._getframe(1)
     while frame:
         yield frame

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NoReturn
 
+from opcache.host.programs import STDIN, operands
 from opcache.loader.watch import paths
 
 NOT_FOUND = 127
@@ -32,6 +33,11 @@ class Call:
             ask = [self.environment.get("COLLECT_GCC", "gcc"), f"-print-prog-name={self.name}"]
             self.program = os.fsdecode(subprocess.check_output(ask, env=self.environment)).strip()
         return paths.real_tool(self.program, os.get_exec_path(self.environment))
+
+    @cached_property
+    def stdin_place(self) -> int | None:
+        """Return the place of the argument that has the tool read its standard input, if one does."""
+        return next((place for place in operands(self.arguments) if self.arguments[place] in STDIN), None)
 
     @cached_property
     def stdin(self) -> bytes:

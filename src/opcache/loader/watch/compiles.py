@@ -74,7 +74,7 @@ def started_by_path(call: Call, gate: Gate) -> int:
     """Count a compile that has come here too late to be cached, or refuse it."""
     if is_question(CXX, call.arguments) and not call.name.startswith("cc1"):
         call.pass_on()
-    reason = "a program other than Python started its compiler by a path. Have it use the PATH, CC, CXX or CUDA_HOME"
+    reason = "a program other than Python started its compiler by a path or a versioned name. Have it use CC or CXX"
     return _declined(call, gate, shown_name(call), Uncacheable(reason, "started-by-path"))
 
 
@@ -122,7 +122,7 @@ def _is_up_to_date(call: Call) -> bool:
 
 def _steps_of_compiler(call: Call, cache: Cache) -> Steps:
     words = list(call.arguments)
-    for place in [place for place in operands(words) if words[place] == "-"][:1]:
+    if (place := call.stdin_place) is not None:
         replace_file(path := f"{cache.scratch()}/stdin", call.stdin)
         words = ["-iquote", ".", *words[:place], path, *words[place + 1 :]]
     return steps.of_compiler([call.program, *words], os.getcwd())
@@ -184,7 +184,7 @@ def _note_of(cache: Cache, object_digest: str) -> str:
 def _deliver(run: Steps, whole: Steps, request: Request, served: Served, cache: Cache, is_ninja: bool) -> None:
     if is_ninja:
         with suppress(FileNotFoundError):  # or a later run without opcache would take these files for its own
-            os.unlink(f"{run.folder}/.ninja_log")
+            os.unlink(run.log)
     for path, name in zip(run.results, request.spec["results"]):
         data, step = read_bytes(served.paths[name]), next(step for step in whole.steps if step.output == path)
         _write(path, data, 0o777 if steps.links(step.words) else 0o666, is_ninja)
@@ -192,23 +192,30 @@ def _deliver(run: Steps, whole: Steps, request: Request, served: Served, cache: 
             with suppress(OSError):
                 replace_file(_note_of(cache, digest_of(data)), json.dumps([request.key, run.folder, step]).encode())
     for step in (step for step in run.steps if step.depfile):
-        _write(step.depfile, _depfile(step, list(request.paths.values()), run.folder), 0o666, is_ninja)
+        _write(
+            step.depfile, _depfile(step, list(request.paths.values()), "" if is_ninja else run.folder), 0o666, is_ninja
+        )
     if (stream := sys.stdout if is_ninja else sys.stderr) and runs.PRINTED in served.paths:
         stream.buffer.write(read_bytes(served.paths[runs.PRINTED]))
 
 
 def _depfile(step: Step, read: Sequence[str], folder: str) -> bytes:
-    """Return rules for make that name all that the key holds, each of which may since have been removed."""
-    target = os.path.relpath(step.output, folder) if step.output.startswith(f"{folder}/") else step.output
-    target, *names = (re.sub(r"([ #])", r"\\\1", path).replace("$", "$$") for path in (target, *read))
-    return os.fsencode(" \\\n ".join([f"{target}:", *names]) + "\n" + "".join(f"{name}:\n" for name in names))
+    """Return rules for make that name all that the key holds, each of which may since have been removed.
+
+    A file in make's `folder` is named in both ways, since the Makefile may have a rule that makes it under either.
+    """
+    relative = (path[len(folder) + 1 :] for path in read if folder and path.startswith(f"{folder}/"))
+    names = [steps.quoted_for_make(path) for path in (*read, *relative)]
+    return os.fsencode(" \\\n ".join([f"{step.targets}:", *names]) + "\n" + "".join(f"{name}:\n" for name in names))
 
 
 def _write(path: str, data: bytes, mode: int, makes_folders: bool) -> None:
     """Replace a file in one step, since a process may have the old one mapped. An empty one may be open to be read."""
     if makes_folders:
         os.makedirs(os.path.dirname(path), exist_ok=True)
-    if os.path.exists(path) and os.path.getsize(path):
+    if path == steps.STDOUT:
+        sys.stdout.buffer.write(data)
+    elif os.path.exists(path) and os.path.getsize(path):
         replace_file(path, data, mode)
     elif os.path.exists(path) or not os.path.isdir(os.path.dirname(path)):
         with open(path, "wb") as file:

@@ -11,7 +11,7 @@ from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from opcache.environment.torch import torch_if_any
-from opcache.host.programs import CXX, NINJA, NVCC, OTHER, C, is_stand_in, real_home, role_of, without_launcher
+from opcache.host.programs import CXX, NINJA, NVCC, OTHER, STDIN, C, is_stand_in, real_home, role_of, without_launcher
 from opcache.loader.watch import paths
 from opcache.loader.watch.recorded import Recorded, recorded_for
 from opcache.model.errors import BuildError, OpcacheError
@@ -99,7 +99,7 @@ class Gate:
         """Return True if the node's own tool is to answer a question, with no need for opcache to hear it."""
         if self.cache.may_compile or paths.real_tool(program, os.get_exec_path()) is None:
             return False
-        return "-" not in arguments and self.recorded_answer(program, arguments) is None
+        return set(STDIN).isdisjoint(arguments) and self.recorded_answer(program, arguments) is None
 
     def recorded_answer(self, program: str, arguments: Sequence[str]) -> Answer | None:
         """Return the answer that the job's builds were recorded with, unless a tool of this node's is to answer."""

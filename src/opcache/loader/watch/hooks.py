@@ -17,6 +17,7 @@ _SHELLS = ("sh", "bash", "dash", "zsh")
 _MAKERS = ("make", "gmake", "cmake")
 _FINDERS = ("which", "whereis")
 _WRAPPERS = ("env", "nice", "ionice", "time", "timeout", "taskset", "nohup", "stdbuf", "setsid")
+_HAVE_ROUTED = ("subprocess", "opcache.")
 _ECHO = 'printf %s "$1"; printf %s "$2" >&2; exit "$3"'
 
 
@@ -31,9 +32,11 @@ def may_start_tools(command: "Sequence[str]") -> bool:
         from opcache.loader.watch import shell
 
         return shell.needs_gate(shell.text_of(command, "")[1])
-    return name in (*_MAKERS, *paths.SLURM) or any(
-        map(role_of, command if name in (*_FINDERS, *_WRAPPERS) else command[:1])
-    )
+    if name in _WRAPPERS:
+        from opcache.loader.watch.wrappers import unwrapped
+
+        return (inner := unwrapped(command, {}, "")) is not None and may_start_tools(inner.command)
+    return name in (*_MAKERS, *paths.SLURM) or any(map(role_of, command if name in _FINDERS else command[:1]))
 
 
 class Watch:
@@ -63,6 +66,21 @@ class Watch:
 
         return f"export {shlex.join(map('='.join, changed.items()))}; {command[2]}"
 
+    def spawned(self, program: "Any", arguments: "Any", variables: "Any") -> "tuple[Any, Any, Any] | None":
+        """Return what `os.posix_spawn` or `os.execve` is to get in place of its arguments, or None to keep them."""
+        callers = (str(frame.f_globals.get("__name__")) for frame in askers.frames_above())
+        if next(name for name in callers if name not in ("os", __name__, "opcache.loader")).startswith(_HAVE_ROUTED):
+            return None
+        try:
+            command = [os.fsdecode(word) for word in (program, *arguments[1:])]
+            given = {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}
+        except (TypeError, AttributeError):  # Python is to raise its own error
+            return None
+        if "/" in command[0] and not os.path.exists(command[0]):  # as when `os.execvpe` tries each folder
+            return None
+        routed, variables = self.routed(command, given, "")
+        return (program, arguments, variables) if routed == command else (routed[0], routed, variables)
+
     def read_cuda_home(self) -> None:
         """Take a read of CUDA_HOME for a look for nvcc, which may then set it."""
         if askers.names_variable(("CUDA_HOME", "CUDA_PATH")):
@@ -81,11 +99,12 @@ class Watch:
             return command, self._gate.withdrawn(given) if self._gate else dict(given)
 
         more: dict[str, str] = {}
-        start = next((at for at, word in enumerate(command) if role_of(word)), 0) if name in _WRAPPERS else 0
-        if role_of((tool := without_launcher(command[start:]))[0]):
+        if name in _WRAPPERS and (wrapped := self._wrapped(command, environment, cwd)):
+            return wrapped
+        if role_of((tool := without_launcher(command))[0]):
             if (routed := self._tool(list(tool), given, cwd, more)) is None:
                 return command, dict(given)  # with no stand-ins, which would take the tool's inner runs for the job's
-            command = [*command[:start], *routed]
+            command = routed
         elif name in _FINDERS and (tools := [word for word in command[1:] if role_of(word)]):
             gate = self._look_for(tools, given)
             return command, gate.offered_in(given) if gate else dict(given)
@@ -128,6 +147,22 @@ class Watch:
         elif asks and (answer := gate.recorded_answer(program, arguments)) and _fits_command(answer.out + answer.err):
             return ["/bin/sh", "-c", _ECHO, program, answer.out, answer.err, str(answer.status)]
         return [*paths.command_for(program), *arguments]
+
+    def _wrapped(
+        self, command: "list[str]", environment: "Mapping[str, str] | None", cwd: str
+    ) -> "tuple[list[str], Mapping[str, str] | None] | None":
+        """Route the command inside a wrapper's. `env` gets what opcache adds as assignments, which outlast its `-i`."""
+        from opcache.loader.watch.wrappers import unwrapped
+
+        given = os.environ if environment is None else environment
+        if (inner := unwrapped(command, given, cwd)) is None:
+            return None
+        if inner.variables is None:
+            routed, variables = self.routed(inner.command, environment, inner.cwd)
+            return [*inner.wrapper, *routed], variables
+        routed, variables = self.routed(inner.command, inner.variables, inner.cwd)
+        added = [f"{name}={value}" for name, value in (variables or {}).items() if inner.variables.get(name) != value]
+        return [*inner.wrapper, *added, *routed], dict(given)
 
     def _shell(self, command: "list[str]", given: "Mapping[str, str]", cwd: str, more: "dict[str, str]") -> "list[str]":
         from opcache.loader.watch import shell

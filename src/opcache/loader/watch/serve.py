@@ -55,7 +55,8 @@ def _is_left_alone(call: Call) -> bool:
     folder = ""
     with suppress(OSError):
         folder = os.getcwd()
-    is_inner_probe = call.name.startswith("cc1") and is_question("", [*call.arguments, "-x"])
+    is_thrown_away = f"'-o' '{os.devnull}'" in call.environment.get("COLLECT_GCC_OPTIONS", "")
+    is_inner_probe = call.name.startswith("cc1") and (is_thrown_away or is_question("", [*call.arguments, "-x"]))
     return is_inner_probe or _CONFIGURING.search(" ".join([folder, *call.arguments])) is not None
 
 

@@ -49,7 +49,7 @@ def rerouted(text: str) -> str:
 
     def reroute(found: re.Match[str]) -> str:
         program = (found[2] or "").replace('"', "").replace("'", "")
-        if not role_of(program) or program in BY_NAME:
+        if not role_of(program) or program in BY_NAME or re.match(r"\w+=", program):
             return found[0]
         return f"{found[1]}{shlex.join(command_for('')[:-1])} {found[2]}"
 
