@@ -1,5 +1,6 @@
 """`opcache run` leaves the job as it is."""
 
+import re
 import signal
 import sys
 
@@ -23,7 +24,9 @@ def test_a_signal_reaches_the_job_itself(site, number):
 
 def test_the_environment_gains_only_opcaches_own_variables(site):
     stock, ours = (site.call(*prefix, "env", env={"LANG": "C"}).out.splitlines() for prefix in ([], ["opcache", "run"]))
-    assert {line for line in set(stock) ^ set(ours) if not line.startswith(("OPCACHE_", "PYTHONPATH="))} == set()
+    own = ("OPCACHE_", "_OPCACHE_", "PYTHONPATH=", "COMPILER_PATH=")
+    ours = [re.sub(r"(?<=^PATH=)([^:]*/opcache/loader/watch/tools/\w+:)+", "", line) for line in ours]
+    assert {line for line in set(stock) ^ set(ours) if not line.startswith(own)} == set()
 
 
 def test_an_existing_sitecustomize_still_runs_once_even_under_a_nested_run(site):

@@ -88,7 +88,7 @@ class _Variables(dict):  # type: ignore[type-arg]
         # Until the job looks for a tool, it is not known which are offered. A stand-in for one that is not just fails.
         folders = ["gnu", "ninja", "cuda", "which"]
         for folder, program in (("clang", "clang"), ("slurm", "srun")):
-            folders += [folder] * any(os.path.exists(f"{one}/{program}") for one in os.get_exec_path())
+            folders += [folder] * any(os.path.exists(f"{one}/{program}") for one in os.getenv("PATH", "").split(":"))
         cls.fronts.update(PATH=":".join(f"{tools}/{name}" for name in folders), COMPILER_PATH=f"{tools}/inner")
         cls.fronts.update(_OPCACHE_PYTHON=sys.executable, _OPCACHE_JOB=os.urandom(8).hex())
         for name, front in cls.fronts.items():
