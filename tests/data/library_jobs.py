@@ -23,7 +23,7 @@ def without_running(*packages):
         parent = name.rpartition(".")[0]
         module = sys.modules[name] = types.ModuleType(name)
         spec = PathFinder.find_spec(name, sys.modules[parent].__path__ if parent else None)
-        module.__path__ = list(spec.submodule_search_locations)
+        module.__path__, module.__file__ = list(spec.submodule_search_locations), spec.origin
 
 
 def refusal(call):
