@@ -18,6 +18,7 @@ class Library(NamedTuple):
     result: object
     variables: dict = {}
     has_runs: bool = True  # False if it builds through torch, whose recipes have tests of their own
+    cuda: str = "13"  # of the torch that it is built with
 
 
 LIBRARIES = {
@@ -29,8 +30,9 @@ LIBRARIES = {
     "rwkv": Library("rwkv", True, HOPPER, has_runs=False),
     "colossalai": Library("extensions", 0.9, HOPPER, has_runs=False),
     "xlstm": Library("extensions", True, HOPPER, has_runs=False),
-    "nerfacc": Library("extensions", True, HOPPER, has_runs=False),
-    "gsplat": Library("extensions", True, HOPPER, has_runs=False),
+    # nerfacc's `lerp` clashes with C++20's, which newer torch compiles for.
+    "nerfacc": Library("extensions", True, HOPPER, has_runs=False, cuda="12"),
+    "gsplat": Library("extensions", True, {**HOPPER, "FAST_COMPILE": "1"}, has_runs=False, cuda="12"),
 }
 
 
@@ -53,6 +55,8 @@ def on_another_node(site, name, library):
 @pytest.mark.parametrize("name", LIBRARIES)
 def test_it_is_recorded_with_no_gpu_and_loads_on_a_bare_node(site, name):
     library, toolkit = LIBRARIES[name], {"CUDA_HOME": str(cuda_toolkit())}
+    if cuda_toolkit().name != f"cuda{library.cuda}":
+        pytest.skip(f"runs in the environment of CUDA {library.cuda}")
     site.before_on("PYTHONPATH", tool(library.packages))
     site.env.update(library.variables, FLASHINFER_NO_DOWNLOAD="1", HOME=str(site.folder / "home"))
     if "STAND_IN_GPUS" in library.variables:
