@@ -81,6 +81,7 @@ def test_like_nodes_get_one_visit(warm):
     assert "like1, like2, like3: x86-64" in warm("--dry-run", "--slurm", "-p", "alike").err
 
 
+@pytest.mark.slow
 def test_a_kind_that_stays_busy_is_named_and_stops_the_warm_only_if_it_is_the_only_one(site, slurm, warm):
     occupy = ("sbatch", "--parsable", "-w", "new", "--exclusive", "-o", "/dev/null", "--wrap", "sleep 600")
     job = site.call(*slurm.inside, *occupy).out.strip()
@@ -103,6 +104,7 @@ def minimum_of_gpus(site):
     site.before_on("PATH", site.write("qos/squeue", squeue, executable=True).parent)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("minimum_of_gpus")
 @pytest.mark.parametrize("name", ["refusing", "holding"])
 def test_visits_and_builds_ask_for_a_gpu_where_no_job_runs_without_one(site, slurm, warm, name):
@@ -126,6 +128,7 @@ def test_options_outrank_sbatchs_variables_and_a_nodelist_means_any_of_its_nodes
     assert warm("--cpu", "x86-64", "--slurm", "--part=build", "-w", "old,new", env=env).statuses == {"ext": "built"}
 
 
+@pytest.mark.slow
 def test_a_failed_task_and_a_vanished_one_are_reported_with_their_logs_and_stop_no_other(site, warm):
     site.write("src/broken.cpp", module("undeclared_name"))
     site.write("src/fatal.cpp", module(1))

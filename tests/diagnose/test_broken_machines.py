@@ -101,6 +101,7 @@ def half_written_binary(site):
     site.write(BINARY, "\x7fELF")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("breaking", "fault", "severity"),
     [

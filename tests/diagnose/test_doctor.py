@@ -60,6 +60,7 @@ def test_building_and_running_are_answered_apart(site, bare):
     assert (found["can_build"], found["can_run"], findings(found)) == (True, False, [("warning", "cpu-isa-mismatch")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "code", "evidence"),
     [

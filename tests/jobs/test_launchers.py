@@ -27,6 +27,7 @@ def test_deepspeeds_launcher(site, bare):
     assert_trained(site, site.call(*site.private_network(), *bare, *command), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", [[BIN / "deepspeed"], [BIN / "python", "-m", "deepspeed.launcher.runner"]])
 def test_deepspeeds_launcher_on_two_hosts_which_get_few_of_its_variables(site, launcher):
     if os.geteuid() or not all(shutil.which(name, path=site.env["PATH"]) for name in ("sshd", "pdsh")):

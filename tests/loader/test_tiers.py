@@ -101,6 +101,7 @@ def test_a_store_that_hangs_costs_the_node_one_wait_and_the_next_store_serves(si
     assert len(s3.requests) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "message"),
     [((403, "AccessDenied"), "access is denied (403"), ((404, "NoSuchBucket"), "does not exist"), ((503, "x"), "503")],
@@ -115,6 +116,7 @@ def test_a_refusal_is_never_shown_as_a_plain_miss(site, bucket, fault, message):
     assert PASSWORD not in site.log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spoil", [lambda data: data[:-100], lambda data: b"", lambda data: b"Q" + data[1:]])
 def test_the_next_warm_replaces_a_damaged_build_in_a_bucket(site, bucket, spoil):
     (key,), (archive,) = bucket.paths(), site.archives()

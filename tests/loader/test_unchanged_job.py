@@ -62,6 +62,7 @@ def own_files(site):
     return {path.read_text() for path in site.folder.glob("*.own")}
 
 
+@pytest.mark.slow
 def test_a_full_stderr_leaves_the_exit_status_0(site):
     assert site.run(under=["sh", "-c", 'exec "$@" 2>/dev/full', "sh"]).result == [1, 2, 3, 4]
 

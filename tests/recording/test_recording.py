@@ -78,6 +78,7 @@ def test_bare_hosts_report_through_the_recipes_folder_when_they_share_no_folder_
     assert {event["host"] for event in site.events()} >= {"one", "two"}
 
 
+@pytest.mark.slow
 def test_a_build_that_went_into_a_nodes_own_copy_of_the_store_is_made_again_for_the_real_one(site):
     site.extension()
     ran = site.opcache(*SAVE, "--", *without(site, site.node, site.store), "python", "job.py")
@@ -150,6 +151,7 @@ def test_a_recording_that_is_ended_keeps_the_recipe_and_what_it_has_seen(site):
     assert (recipe.read_text(), names(site, "job.toml.partial"), leftovers(site)) == (EARLIER, ["ext"], [])
 
 
+@pytest.mark.slow
 def test_the_recipe_is_the_same_whichever_rank_comes_first(site):
     for path in ("a/ext.cpp", "b/ext.cpp", "a/other.cpp"):
         site.write(path, module(1))

@@ -87,6 +87,7 @@ def test_a_patched_include_paths_is_built_and_survives_a_recipe(site, bare):
     assert "built for the job's own include_paths" in site.miss().err
 
 
+@pytest.mark.slow
 def test_flags_inside_cxx_and_a_patch_reach_deepspeeds_ops(site):
     source = site.light_deepspeed() / "ops/csrc/adam/cpu_adam.cpp"
     source.write_text(module("V", VALUE))

@@ -142,6 +142,7 @@ def test_an_edited_helper_is_compiled_again_by_whatever_route_the_kernel_reaches
     assert {event for name, event in kernel_events(site) if name != "k7"} == {"hit"}
 
 
+@pytest.mark.slow
 def test_a_recipe_rebuilds_kernels_with_helpers_at_another_path_and_an_edit_is_explained(site, on):
     write(site, 11, "project")
     routes = "[1, 3, 4, 5, 10, 11]"

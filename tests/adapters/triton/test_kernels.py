@@ -187,6 +187,7 @@ def test_timings_are_served_to_the_gpu_model_that_measured_them(site, on):
     assert not any(name.endswith(".pickle") for name in files)
 
 
+@pytest.mark.slow
 def test_inductors_worker_processes_publish_kernels_and_are_served_them(site, on):
     shutil.copy(ROOT / "tests/data/inductor_kernel.txt", site.folder / "generated.txt")
     site.script("""

@@ -16,6 +16,7 @@ def move(site, triton):
     site.new_node()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recorded", "other"), [("9.0", "8.0"), AMD])
 def test_published_kernels_are_rebuilt_for_another_gpu_and_never_miss(site, triton, on, bare, recorded, other):
     site.with_published_kernels()
@@ -119,6 +120,7 @@ if torch.cuda.is_available() and "STAND_IN_GPUS" not in os.environ:
 """
 
 
+@pytest.mark.slow
 def test_modules_that_ask_torch_for_the_gpu_or_use_it_while_they_load_are_replayed(site, on):
     for name, text in {"asks": ASKS, "allocates": ALLOCATES}.items():
         site.write(f"{name}.py", (ROOT / "tests/data/own_kernels.py").read_text() + text)
