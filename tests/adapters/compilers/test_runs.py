@@ -217,7 +217,7 @@ def test_nvcc_gets_the_composed_home_and_a_bare_node_needs_none(site, bare):
     site.opcache("warm", "--recipe", "job.toml", "--cuda-home", cuda_toolkit())
     site.new_node()
     assert site.run(under=bare).result == [version, True]
-    assert "9.0a" in missed(site, under=bare, env={"ARCH": "sm_80"})
+    assert "had -arch=sm_90a, and now have -arch=sm_80" in missed(site, under=bare, env={"ARCH": "sm_80"})
     assert "-DMORE" in missed(site, under=bare, env={"NVCC_APPEND_FLAGS": "-DMORE"})
 
 
@@ -250,12 +250,13 @@ def test_this_machines_level_is_the_default_for_native(site):
 def test_an_edit_anywhere_in_a_large_folder_of_headers_is_a_miss(site, folder, include):
     for number in range(200):
         site.write(f"{folder}/{number}.h", f"#define IN_FOLDER {number}\n")
-    site.write(f"{folder}/entry", '#include "7.h"\n')
+    site.write(f"{folder}/entry", '#include <nv/target>\n#include "7.h"\n')
+    site.write("many/nv/target", "")
     compiling(site, "-Imany", value=f"IN_FOLDER\n{include}")
     site.record()
-    for name in ("entry", "7.h"):
+    for name in (f"{folder}/entry", f"{folder}/7.h", "many/nv/target"):
         assert site.run().result == 7
-        before = (site.folder / folder / name).read_text()
-        site.write(f"{folder}/{name}", '#include "8.h"\n')
-        assert name in missed(site)
-        site.write(f"{folder}/{name}", before)
+        before = (site.folder / name).read_text()
+        site.write(name, "#define MORE\n")
+        assert name.rpartition("/")[2] in missed(site)
+        site.write(name, before)

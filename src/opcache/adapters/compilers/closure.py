@@ -22,7 +22,11 @@ class HashingClosure(Closure):
     def _reach_all(self, origin: str, folder: str, name: str, search: SearchPath) -> None:
         """Add a copy of the toolchain's headers, such as Thrust's. As with the toolchain's own, nothing is followed."""
         path = f"{folder}/{name}"
-        if not (os.path.isdir(path) and search.is_users(path) and self._add_whole(path, folder, search)):
+        is_copy = os.path.isdir(path) and search.is_users(path)
+        if is_copy and name == "nv":  # a few files with no ending, which the larger copies include
+            for file in code_under(path, bare_names=True):
+                self._reach(origin, f"{name}/{file}", [f"{path}/{file}"], search)
+        elif not (is_copy and self._add_whole(path, folder, search)):
             super()._reach_all(origin, folder, name, search)
 
     def _is_large(self, folder: str, search: SearchPath) -> bool:
