@@ -214,7 +214,8 @@ def test_its_miss_event_is_enough_to_build_it_elsewhere(site, kind, case):
         in_stand_in = f"import json, os, sys\nif sys.argv[0].endswith('main.py'): exec({KEEP_ORDERS!r})"
         site.before_on("PYTHONPATH", site.write("keeping/sitecustomize.py", in_stand_in).parent)
     site.miss(script="keeping.py")
-    assert json.loads((site.folder / "order.json").read_text())[:2] == [kind, case.name]
+    name = "library" if kind == "compiler-run" else case.name  # a run is stored under what it makes
+    assert json.loads((site.folder / "order.json").read_text())[:2] == [kind, name]
     site.new_node()
     site.script(BUILD_ORDER, "builder.py")
     assert site.call("python", "builder.py", env=off_node(case)).result == "built"

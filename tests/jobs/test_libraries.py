@@ -28,9 +28,9 @@ LIBRARIES = {
     "tilelang": Library("tilelang", True),
     "megatron": Library("megatron", [0, 0, 0, 1]),
     "rwkv": Library("rwkv", True, HOPPER, has_runs=False),
-    "colossalai": Library("extensions", 0.9, HOPPER, has_runs=False),
     "xlstm": Library("extensions", True, HOPPER, has_runs=False),
-    # nerfacc's `lerp` clashes with C++20's, which newer torch compiles for.
+    # Newer torch needs C++20. ColossalAI asks for C++17, and nerfacc's `lerp` clashes with that of C++20.
+    "colossalai": Library("extensions", 0.9, HOPPER, has_runs=False, cuda="12"),
     "nerfacc": Library("extensions", True, HOPPER, has_runs=False, cuda="12"),
     "gsplat": Library("extensions", True, {**HOPPER, "FAST_COMPILE": "1"}, has_runs=False, cuda="12"),
 }
