@@ -30,7 +30,8 @@ class Wrapped(NamedTuple):
 
 def unwrapped(command: Sequence[str], variables: Mapping[str, str], cwd: str) -> Wrapped | None:
     """Return the parts of a wrapper's command, or None if it runs nothing or has an option that is not known here."""
-    short, long, operands = _SYNTAX[name := os.path.basename(command[0])]
+    name = os.path.basename(command[0])
+    short, long, operands = _SYNTAX[name]
     try:
         options, rest = getopt.getopt(list(command[1:]), short, long.split())
     except getopt.GetoptError:
