@@ -67,6 +67,13 @@ def in_toolkit(folder: str) -> str | None:
     return found and (f"include{found[2] or ''}" if found[1] == "include" else "lib64")
 
 
+def as_toolkits(folder: str) -> str:
+    """Return the toolkit's own folder in place of conda's `include`, if that has nothing but parts of it."""
+    own = f"{os.path.dirname(folder)}/targets/{os.uname().machine}-linux/include"
+    is_prefix = os.path.basename(folder) == "include" and os.path.isdir(folder) and not is_toolkit(folder)
+    return own if is_prefix and holds_toolkit(own) and all(map(is_toolkits, os.listdir(folder))) else folder
+
+
 def may_hold_users(folder: str) -> bool:
     if is_system(folder) or _TORCH.match(folder) or not os.path.isdir(folder) or _has(folder, _PYTHON_MARKS):
         return False

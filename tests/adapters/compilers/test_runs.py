@@ -216,7 +216,7 @@ def test_nvcc_gets_the_composed_home_and_a_bare_node_needs_none(site, bare):
     shutil.rmtree(site.store)
     site.opcache("warm", "--recipe", "job.toml", "--cuda-home", cuda_toolkit())
     site.new_node()
-    assert site.run(under=bare).result == [version, True]
+    assert site.run(under=bare).result == site.run(env=toolkit).result == [version, True]
     assert "had -arch=sm_90a, and now have -arch=sm_80" in missed(site, under=bare, env={"ARCH": "sm_80"})
     assert "-DMORE" in missed(site, under=bare, env={"NVCC_APPEND_FLAGS": "-DMORE"})
 

@@ -1,6 +1,7 @@
-"""A package that lists its sources with `glob` hits on a file system that lists them in another order."""
+"""What differs between nodes to no effect makes no miss: the order of `glob`, and how a toolkit is laid out."""
 
-from harness import module
+import pytest
+from harness import cuda_toolkit, module
 
 JOB = """
     import glob
@@ -22,3 +23,16 @@ def test_a_folders_order_makes_no_miss_and_an_order_that_the_job_chose_is_kept(s
     assert site.run(env={"ORDER": "54321"}).result == 5  # as a build of an earlier release is keyed
     site.record(env={"ORDER": "31524"})
     assert site.run(env={"ORDER": "45132"}).result == 1
+
+
+@pytest.mark.cuda
+def test_the_include_folder_of_a_conda_toolkit_makes_no_miss_on_a_node_without_it(site, bare):
+    """It has only CCCL, and the rest of the toolkit is under `targets`."""
+    site.write("ext.cpp", module(7))
+    site.script("""
+        from torch.utils.cpp_extension import CUDA_HOME, load
+        result(load("ext", ["ext.cpp"], extra_include_paths=[f"{CUDA_HOME}/include"]).value())
+    """)
+    site.record(env={"CUDA_HOME": str(cuda_toolkit())})
+    site.new_node()
+    assert site.run(under=bare).result == 7

@@ -18,6 +18,7 @@ from opcache.host.memo import read_bytes
 from opcache.host.memory import is_in_memory, is_lost
 from opcache.model.errors import Uncacheable
 from opcache.model.request import Request
+from opcache.native.folders import as_toolkits
 
 if TYPE_CHECKING:
     from opcache.adapters.protocol import Cache
@@ -55,10 +56,11 @@ def load(
 
 
 def _request(spec: Mapping[str, Any], cache: Cache) -> Request:
-    """Return the request with globbed sources sorted, unless only a build in the job's own order is there to load."""
-    sources = sorted_if_listed(spec["sources"])
-    request = request_for({**spec, "sources": sources}, cache.node_folder)
-    if sources == spec["sources"] or cache.has(request):
+    """Return the request in the form that other nodes give it too, unless only a build of it as given is there."""
+    folders = [as_toolkits(folder) for folder in spec["extra_include_paths"]]
+    usual = {**spec, "sources": sorted_if_listed(spec["sources"]), "extra_include_paths": folders}
+    request = request_for(usual, cache.node_folder)
+    if usual == spec or cache.has(request):
         return request
     as_given = request_for(spec, cache.node_folder)
     return as_given if cache.has(as_given) else request

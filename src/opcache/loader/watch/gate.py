@@ -17,6 +17,7 @@ from opcache.loader.watch.recorded import Recorded, recorded_for
 from opcache.model.errors import BuildError, OpcacheError
 from opcache.model.events import TOLD, Event
 from opcache.native.answers import KIND, Answer, Answers, question_of
+from opcache.native.folders import as_toolkits
 from opcache.toolchain import candidates, homes
 
 if TYPE_CHECKING:
@@ -173,7 +174,8 @@ class Gate:
         if name == NVCC:
             real = self._real_home() or ""
             proved = self.proved(NVCC, paths.located(f"{real}/bin/nvcc", ()))
-            cuda_homes = [*(proved.cuda_homes if proved else ()), *filter(None, [real])]
+            own = [os.path.dirname(as_toolkits(f"{real}/include")), real] if real else []
+            cuda_homes = [*(proved.cuda_homes if proved else ()), *own]
             major = torch_if_any(self.cache.node_folder).cuda_major
             cuda_homes += [] if proved else [homes.cuda_home(None, major, None, self._folder)]
         program = f"{real}/bin/nvcc" if real else name
