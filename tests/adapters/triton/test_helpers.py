@@ -263,6 +263,7 @@ def test_kernels_with_no_helper_keep_the_keys_of_each_release(site, on, commit):
 
 
 @pytest.mark.matrix
+@pytest.mark.tritons((3, 0), (99, 0))
 def test_a_helper_may_hold_one_of_tritons_enums(site, triton, on):
     site.script("""
         import triton.language as tl
