@@ -190,8 +190,11 @@ def test_an_extension_is_compiled_for_the_gpus_that_torch_would_compile_it_for(s
     site.loader_script(sources=["src/ext.cu"])
     flags = site.call("python", "-c", "import torch; print(torch._C._cuda_getArchFlags())").out
     newest = max(map(int, re.findall(r"sm_(\d+)", flags)))
-    site.record("--gpu", "19.1")  # which no nvcc knows
-    assert codes(site) == {"19.1": [f"compute_{newest}", f"sm_{newest}"]}
+    if f"compute_{newest}" in site.call("nvcc", "--list-gpu-arch").out:
+        site.record("--gpu", "19.1")  # which no nvcc knows
+        assert codes(site) == {"19.1": [f"compute_{newest}", f"sm_{newest}"]}
+    else:  # the toolkit is older than torch's
+        assert f"no working CUDA toolchain for sm_{newest}" in site.record("--gpu", "19.1", status=1).err
 
     listed = {**site.with_gpus("9.0"), "TORCH_CUDA_ARCH_LIST": "7.5;8.0+PTX"}
     site.fill(site.miss(env=listed))

@@ -169,6 +169,9 @@ def _parsed(
                 raise Uncacheable(f"{word} has it write other files beside its output", "other-outputs")
             if re.match(_OTHER_READS, word) and (word == option or option.startswith("-X")):
                 raise Uncacheable(f"{word} has it read files that opcache cannot list", "unknown-inputs")
+        if option == "-include" and os.path.exists(os.path.join(cwd, f"{value}.gch")):
+            # It fits one compiler and one set of flags, so the builder would be several times slower than the job.
+            raise Uncacheable("it uses a precompiled header", "other-inputs")
         language = taken.get("language", "").removeprefix("none")
         if _TAKEN_OUT.get(option) == "targets":
             target = quoted_for_make(value or "") if option == "-MQ" else value

@@ -177,6 +177,13 @@ def test_what_has_no_faithful_key_is_declined_with_its_cause(site, cause):
     assert cause in site.record(status=1).err and not list(site.store.glob("v1/compiler-run/*"))
 
 
+def test_runs_with_a_precompiled_header_are_left_to_the_job_with_one_warning(site):
+    site.script("os.system('for n in a b; do echo int x = 1\\\\; > $n.c; gcc -include first.h -c $n.c; done')")
+    site.call("gcc", site.write("first.h", ""))
+    ran = site.run("kernels")
+    assert ran.err.count("uses a precompiled header") == 1 and "2 compiled" in ran.err and not site.archives()
+
+
 def test_a_header_that_the_scan_cannot_find_is_caught_by_the_audit(site):
     site.write("elsewhere/hidden.h", "")
     computed = "42\n#define TEXT(x) #x\n#define IN(x) TEXT(x/hidden.h)\n#include IN(FOLDER)"

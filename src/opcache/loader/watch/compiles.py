@@ -87,7 +87,7 @@ def _declined(call: Call, gate: Gate, shown: str, error: Uncacheable) -> int:
         cache.tell(Event(MISS, runs.KIND, shown, message=message, cause=error.cause))
         raise CacheMiss(message)
     cache.tell(Event(DECLINED, runs.KIND, shown, message=reason))
-    cache.summary.remark(shown, f"warning: {shown} cannot be cached, so it was built as usual: {reason}")
+    cache.summary.remark(reason, f"warning: {shown} cannot be cached, so it was built as usual: {reason}")
     run_counted(call, cache, shown, error.cause, proved and proved.program)
 
 
