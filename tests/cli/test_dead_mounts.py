@@ -18,6 +18,7 @@ def dead(site):
     return ["unshare", "-m" if os.geteuid() == 0 else "-Urm", "python", ROOT / "tests/data/dead-mount", "dead"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "status"),
     [

@@ -42,6 +42,7 @@ def test_a_healthy_machine_draws_no_warning_and_is_left_as_it_was(site):
     assert "needed?  yes\nCan it run it?                not yet: no store has cpu_adam, fused_adam, " in out
 
 
+@pytest.mark.slow
 def test_building_and_running_are_answered_apart(site, bare):
     found = doctor(site, *EXTENSION, under=bare, status=1)
     assert (found["can_build"], found["can_run"], found["lacking"]) == (False, False, ["ext"])

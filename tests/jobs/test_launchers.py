@@ -42,6 +42,7 @@ def test_deepspeeds_launcher_on_two_hosts_which_get_few_of_its_variables(site, l
     assert {event["host"] for event in site.events()} == {"one", "two"}
 
 
+@pytest.mark.slow
 def test_srun_inside_opcache_run(site, slurm):
     ranks = "RANK=$SLURM_PROCID LOCAL_RANK=$SLURM_LOCALID WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500"
     command = ("srun", "-p", "train", "-n", "2", "sh", "-c", f"! command -v g++ && {ranks} python {JOB}")
@@ -49,6 +50,7 @@ def test_srun_inside_opcache_run(site, slurm):
     assert_trained(site, ran, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["spawn", "fork"])
 def test_processes_that_the_job_starts_itself(site, bare, method):
     site.script(f"""

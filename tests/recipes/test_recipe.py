@@ -9,6 +9,7 @@ from opcache.model.errors import UsageError
 from opcache.recipes.recipe import Recipe, read_recipe, write_recipe
 
 
+@pytest.mark.slow
 def test_ops_and_extensions_are_rebuilt_after_the_project_and_the_environment_moved(site, bare):
     site.light_deepspeed()
     site.write("project/include/value.h", "#define FROM_HEADER 5")

@@ -120,6 +120,7 @@ def test_a_recipe_that_shrinks_says_so_and_leaves_the_earlier_one(site):
     assert (names(site), (site.folder / "job.toml.old").read_text()) == (["ext"], EARLIER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "interruption",
     ["os._exit(0)", "signal.pthread_kill(threading.main_thread().ident, signal.SIGALRM)", "os.kill(os.getpid(), 9)"],

@@ -26,6 +26,7 @@ def test_a_gcc_that_is_too_old_is_passed_over_for_another(site):
     assert "/usr/bin/" in toolchain_of(site)
 
 
+@pytest.mark.slow
 def test_a_gcc_whose_libstdcxx_is_newer_than_pythons_is_passed_over(site):
     site.first_on_path(*conda_gcc("gcc-new"))
     site.extension(4, "#include <vector>\nvoid f(void (*g)()) noexcept { try { g(); } catch (int) {} }")

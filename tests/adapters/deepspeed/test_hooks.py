@@ -69,6 +69,7 @@ def test_a_cpu_below_the_builds_level_is_a_miss(site, deepspeed):
     assert site.run(under=site.with_cpu("x86-64-v2")).result == ["DS_SCALAR"]
 
 
+@pytest.mark.slow
 def test_a_builder_that_is_not_deepspeeds_own_is_keyed_on_its_flags(site, deepspeed, bare):
     (deepspeed / "ops/csrc/adam/cpu_adam.cpp").write_text(module("X", "#ifndef X\n#define X 1\n#endif"))
     site.opcache("warm", "cpu_adam", *HERE)
@@ -106,6 +107,7 @@ def test_cpath_cannot_put_other_headers_in_place_of_pythons_and_still_supplies_t
     assert site.run().result == 6
 
 
+@pytest.mark.slow
 def test_all_builds_what_can_be_built_and_async_io_then_works_on_a_bare_node(site, deepspeed, bare):
     if not os.path.exists("/usr/include/libaio.h"):
         pytest.skip("needs libaio-dev")

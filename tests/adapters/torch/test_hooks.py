@@ -50,6 +50,7 @@ def test_load_inline_is_served_and_its_precompiled_header_is_not_built(site, bar
     assert not list(site.node.glob("scratch/*"))
 
 
+@pytest.mark.slow
 def test_a_library_of_torch_ops_is_loaded_and_renamed_as_torch_would(site, bare):
     site.write("ops.cpp", TORCH_OPS)
     site.script("""

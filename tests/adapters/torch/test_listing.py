@@ -13,6 +13,7 @@ JOB = """
 """
 
 
+@pytest.mark.slow
 def test_a_folders_order_makes_no_miss_and_an_order_that_the_job_chose_is_kept(site):
     """A stand-in for `os.listdir` gives the file system's order. The first source to be linked decides the value."""
     site.write("ext.cpp", module("first()", "int first();"))

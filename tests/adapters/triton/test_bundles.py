@@ -1,5 +1,6 @@
 """A job's kernels, from real MinIO, in a few requests."""
 
+import pytest
 from harness import launching
 
 JOB = """
@@ -13,6 +14,7 @@ def kernel_downloads(s3):
     return [path for path in s3.downloads() if "/triton-kernel/" in path]
 
 
+@pytest.mark.slow
 def test_a_recorded_jobs_kernels_come_in_one_download_and_a_damaged_bundle_does_no_harm(site, on, s3, bare):
     site.use_store(s3.url())
     site.script(launching(JOB, "right"))

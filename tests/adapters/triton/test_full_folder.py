@@ -13,6 +13,7 @@ with contextlib.suppress(OSError):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.every_triton
 @pytest.mark.parametrize("options", ["size=32m", "nr_inodes=200"])
 def test_modules_and_kernels_are_held_in_memory(site, on, options):

@@ -170,6 +170,7 @@ TUNED = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.every_triton
 @pytest.mark.tritons((3, 4), (99, 0))
 def test_timings_are_served_to_the_gpu_model_that_measured_them(site, on):

@@ -13,6 +13,7 @@ INTERRUPTING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interruption", ["os._exit(0)", "raise TimeoutError"])
 def test_an_interrupted_kernel_is_finished(site, on, interruption):
     site.script(launching(INTERRUPTING.format(interruption), "0"))

@@ -73,6 +73,7 @@ def test_each_named_gpu_gets_the_kernels_and_what_cannot_be_replayed_is_listed(s
     assert {event["event"] for event in site.events()} == {"hit"}
 
 
+@pytest.mark.slow
 def test_a_module_that_kills_its_importer_fails_its_own_kernels_alone(site, on):
     shutil.copy(ROOT / "tests/data/own_kernels.py", site.folder / "fatal.py")
     site.script(launching("import fatal\nfatal.fill[(1,)](x, tl.float32)\nscale[(1,)](x, 20, 2.0, BLOCK=32)"))
