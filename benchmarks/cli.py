@@ -9,6 +9,8 @@ scripts/benchmark step    cpu_adam built for a generic CPU level against -march=
 scripts/benchmark header  what a precompiled header would save
 scripts/benchmark key     the key of an extension that includes Boost
 scripts/benchmark triton  200 cached kernels against stock's warm cache, and a launch through each launcher
+scripts/benchmark inductor  torch.compile's first step: stock cold, its warm folder, its Mega-Cache and opcache
+scripts/benchmark graphs  the requests to MinIO for 500 graphs and kernels
 scripts/benchmark store   a look-up, ls, verify and gc, in stores of 100 to 100,000 builds
 scripts/benchmark s3      500 kernels from MinIO at 20 ms a request, and the requests of a node
 scripts/benchmark explain the time and memory of explaining logs of 1 GB
@@ -28,6 +30,7 @@ import opcache
 from benchmarks.chart import chart
 from benchmarks.explain import explain
 from benchmarks.header import header
+from benchmarks.inductor import graphs, inductor
 from benchmarks.key import key
 from benchmarks.loader import loader
 from benchmarks.s3 import s3
@@ -41,7 +44,7 @@ from benchmarks.watch import flashinfer, watch
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    every = (start, loader, watch, flashinfer, warm, step, header, key, triton, store, s3, explain)
+    every = (start, loader, watch, flashinfer, warm, step, header, key, triton, inductor, graphs, store, s3, explain)
     benchmarks = {one.__name__: one for one in every}
     parser.add_argument("what", choices=[*benchmarks, "chart"])
     parser.add_argument("files", nargs="*", metavar="FILE", type=Path, help="for chart: a start.json")

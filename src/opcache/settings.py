@@ -14,6 +14,7 @@ from opcache.model.location import READ_ONLY, S3, Bucket
 COMPILE_MODES = ("never", "kernels", "missing")
 FILE_NAME = "opcache.toml"
 RECORDING = "OPCACHE_RECORDING"  # `warm` sets it for a job that it records
+RECORDING_CPU = "OPCACHE_RECORDING_CPU"  # the CPU that this run is for, if `--cpu` names one that this machine can run
 RECORDING_BEGAN = "OPCACHE_RECORDING_BEGAN"  # the time, from which on a file counts as one that the job has generated
 _LISTS = ("store", "trusted_keys")
 

@@ -150,7 +150,33 @@ def compiler_run(site, request):
     return Case("cc lib.so", job, changes)
 
 
+def compiled(name, changes, unchanged=frozenset()):
+    """A case of torch.compile's. No change reaches torch's version, since its compiler checks that."""
+    job = """
+        import torch
+        torch.set_num_threads(int(os.environ.get("THREADS", 1)))
+        torch.set_default_dtype(getattr(torch, os.environ.get("DTYPE", "float32")))
+        torch.backends.cuda.enable_flash_sdp("NO_FLASH" not in os.environ)
+        def f(x): return getattr(x, operation)()
+        operation, options = os.environ.get("OPERATION", "sin"), json.loads(os.environ.get("OPTIONS", "{}"))
+        result(torch.compile(f, options=options)(torch.zeros(int(os.environ.get("SIZE", 64)))).sum().item())
+    """
+
+    def on_another_cpu(site):
+        site.env.update(OPCACHE_RECORDING_CPU="x86-64-v2")
+
+    def other_build(site):
+        site.relabel_torch("other", __version__="2.99")
+
+    return lambda site, request: Case(name, job, [*changes, on_another_cpu, other_build], unchanged=unchanged)
+
+
+UNSAFE_MATH = variables(OPTIONS='{"cpp.enable_unsafe_math_opt_flag": true}')
+OF_A_GRAPH = [variables(THREADS="2"), variables(DTYPE="float64"), variables(NO_FLASH="1"), variables(OPERATION="cos")]
 CASES = {
+    "inductor-graph": compiled("f", [*OF_A_GRAPH, UNSAFE_MATH]),
+    "inductor-trace": compiled("f", [*OF_A_GRAPH, UNSAFE_MATH]),
+    "inductor-kernel": compiled("cpp", [variables(SIZE="65"), UNSAFE_MATH]),
     "compiler-run": compiler_run,
     "toy-library": toy,
     "torch-extension": extension,
@@ -161,8 +187,11 @@ CASES = {
 }
 # The toy runs every check in `scripts/test`, and the real libraries run them under `ci/conformance`.
 # A job never requests its tools' answers, and cannot miss them, so loader/watch/test_gate.py tests those.
-REQUESTED = ("toy-library", *(kind for kind in KINDS if kind != "tool-answers"))
-EVERY_KIND = [pytest.param(kind, marks=[pytest.mark.conformance] * (kind in KINDS)) for kind in REQUESTED]
+# Nor can it miss Inductor's timings, which adapters/inductor/test_timings.py tests.
+REQUESTED = ("toy-library", *(kind for kind in KINDS if kind not in ("tool-answers", "inductor-timings")))
+BY_THE_JOB = [kind for kind in KINDS if KINDS[kind] == "inductor"]  # no builder can make these; ci/inductor runs them
+MARKS = {kind: [pytest.mark.inductor if kind in BY_THE_JOB else pytest.mark.conformance] for kind in KINDS}
+EVERY_KIND = [pytest.param(kind, marks=MARKS.get(kind, ())) for kind in REQUESTED]
 pytestmark = pytest.mark.parametrize("kind", EVERY_KIND)
 
 
@@ -185,9 +214,20 @@ def outcome(site, kind, case, mode="never", **options):
     return next(event for event in site.events() if (event["kind"], event["name"]) == (kind, case.name))
 
 
+def without_its_kernel(site, kind):
+    """Store Inductor's graph alone, as a job would otherwise miss that before it asks for the kernel."""
+    if kind == "inductor-kernel":
+        site.record()
+        shutil.rmtree(site.store / "v1" / kind)
+        site.new_node()
+
+
 def test_it_survives_a_recipe(site, kind, case, bare):
     site.record("--save-recipe", "job.toml")
-    shutil.rmtree(site.store)
+    if kind in BY_THE_JOB:
+        site.opcache("copy", site.store.rename(site.folder / "recorded"), site.store, "--recipe", "job.toml")
+    else:
+        shutil.rmtree(site.store)
     site.new_node()
     site.opcache("warm", "--recipe", "job.toml", *case.flags, env=off_node(case))
     assert outcome(site, kind, case, under=bare)["event"] == "hit"
@@ -200,6 +240,7 @@ def test_the_command_that_its_miss_prints_fills_it(site, kind, case):
         shutil.rmtree(site.store / "v1" / kind)
         site.fill(site.opcache("check", "--recipe", "job.toml", status=3))
     else:
+        without_its_kernel(site, kind)
         site.fill(site.miss())
     assert outcome(site, kind, case)["event"] == "hit"
 
@@ -209,6 +250,12 @@ def test_its_miss_event_is_enough_to_build_it_elsewhere(site, kind, case):
         site.opcache("warm", "triton", "--gpu", "9.0")
         assert outcome(site, kind, case, "kernels")["event"] == "build"  # it never misses
         return
+    if kind == "inductor-trace":
+        site.record()
+        shutil.rmtree(site.store / "v1" / kind)
+        assert outcome(site, kind, case)["event"] == "build"  # nor does this
+        return
+    without_its_kernel(site, kind)
     site.write("keeping.py", (site.folder / "job.py").read_text().replace("\ndef result", KEEP_ORDERS + "def result"))
     if kind == "compiler-run":  # the miss is in the process that stands in for the compiler
         in_stand_in = f"import json, os, sys\nif sys.argv[0].endswith('main.py'): exec({KEEP_ORDERS!r})"
@@ -218,6 +265,9 @@ def test_its_miss_event_is_enough_to_build_it_elsewhere(site, kind, case):
     assert json.loads((site.folder / "order.json").read_text())[:2] == [kind, name]
     site.new_node()
     site.script(BUILD_ORDER, "builder.py")
+    if kind in BY_THE_JOB:
+        assert site.call("python", "builder.py").result == "failed"  # and not a false success
+        return
     assert site.call("python", "builder.py", env=off_node(case)).result == "built"
     assert outcome(site, kind, case)["event"] == "hit"
 

@@ -9,12 +9,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from enum import Enum, IntEnum
 from types import ModuleType
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 if TYPE_CHECKING:
     from opcache.host.process import Child
     from opcache.model.build import Served
     from opcache.model.difference import Wording
+    from opcache.model.errors import CacheMiss
     from opcache.model.goal import BuildGoal, Entry
     from opcache.model.node import Node
     from opcache.model.request import Request
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from opcache.native.commands import Commands
     from opcache.toolchain.choose import Chooser
     from opcache.toolchain.parts import Toolchain
+
+T = TypeVar("T")
 
 
 class Cache(Protocol):
@@ -33,6 +36,8 @@ class Cache(Protocol):
     node_folder: str | None
     is_recording: bool
     may_compile: bool  # whether `require` builds what is missing
+    libraries_folder: str | None  # which holds the folders of `Adapter.cache_folders`
+    seconds_to_build: float
 
     def require(self, request: Request, remark: str | None = None) -> Served:
         """Return a build that fits, opened if it is a library. Raise BuildError, or CacheMiss with the `remark`."""
@@ -43,16 +48,31 @@ class Cache(Protocol):
         `is_code` repeats the kind's, so that a hit need not import the kind.
         """
 
+    def choose(self, request: Request, use: Callable[[Served], T | None], varying: str | None = None) -> T | None:
+        """Offer builds to `use` until it returns something, and report that one as a hit. Finding none is no event.
+
+        With `varying`, the builds are those under the request's name that differ from it in that field alone.
+        """
+
     def has(self, request: Request) -> bool:
         """Return True if `require` would hit. Nothing is opened or reported."""
 
     def reuse(self, request: Request) -> bool:
         """Return True, and report a hit, if the library may use the copy in its own cache folder."""
 
-    def lock(self, request: Request) -> AbstractContextManager[None]:
+    def may_make(self, kind: str) -> bool:
+        """Return True if the mode lets the job make a request of this kind."""
+
+    def miss(self, request: Request, remark: str | None = None) -> CacheMiss:
+        """Report a miss, and return the error to raise."""
+
+    def toolchain(self, cxx: str | None) -> Toolchain:
+        """Return a proved toolchain for host code, with this compiler if it works. Raise BuildError if none does."""
+
+    def lock(self, request: Request, seconds: float | None = None) -> AbstractContextManager[None]:
         """Keep the node's other processes from fetching or making the request. The wait for this is bounded."""
 
-    def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> None:
+    def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> Served:
         """Add what the library has made to the stores. Raise CacheMiss if the job was not allowed to make it.
 
         That comes so late because an autotuner expects the error of a config that does not compile, which no store has.
@@ -107,6 +127,7 @@ class Fill(NamedTuple):
     names: Sequence[str]  # with none, `warm` must run the job
     gpu: str | None
     where: str = ""  # which machine that takes, if not just any with a toolchain
+    needs_job: bool = False  # whether not even a recipe can stand in for running the job
 
 
 class Kind(Protocol):
@@ -181,6 +202,7 @@ class Scope(NamedTuple):
     run: Callable[[Sequence[Task]], None]  # in the builder's pool
     shipped: Sequence[str] = ()  # the names of opcache's own recipes, for suggestions
     names: Sequence[str] = ()  # all that the selectors list, likewise
+    cpus_are_chosen: bool = False  # whether they are named, or this node's or a cluster's, rather than likely ones
 
     @property
     def real_gpus(self) -> list[str]:

@@ -5,6 +5,7 @@ ADAPTERS = {
     "torch": "opcache.adapters.torch",
     "deepspeed": "opcache.adapters.deepspeed",
     "triton": "opcache.adapters.triton",
+    "inductor": "opcache.adapters.inductor",  # a part of torch
     "compilers": "opcache.adapters.compilers",  # stands for every other library
 }
 
@@ -18,6 +19,13 @@ WATCHED = {
     "deepspeed.launcher.multinode_runner": "deepspeed",
     "triton": "triton",
     "triton.runtime.jit": "triton",
+    "torch._dynamo.convert_frame": "inductor",
+    "torch._functorch._aot_autograd.autograd_cache": "inductor",
+    "torch._inductor.codecache": "inductor",
+    "torch._inductor.compile_fx": "inductor",
+    "torch._inductor.cpp_builder": "inductor",
+    "torch._inductor.cpu_vec_isa": "inductor",
+    "torch._inductor.runtime.triton_heuristics": "inductor",
 }
 
 # Each kind of request, by its name in a store, and its adapter.
@@ -27,6 +35,10 @@ KINDS = {
     "triton-module": "triton",
     "triton-kernel": "triton",
     "triton-autotune": "triton",
+    "inductor-graph": "inductor",
+    "inductor-trace": "inductor",
+    "inductor-kernel": "inductor",
+    "inductor-timings": "inductor",
     "compiler-run": "compilers",
     "tool-answers": "compilers",
 }

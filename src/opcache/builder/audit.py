@@ -12,6 +12,7 @@ from opcache.host.memo import file_digest
 from opcache.model.errors import BuildError, Uncacheable
 from opcache.model.request import Request
 from opcache.model.text import some_of
+from opcache.native.depfiles import names_in
 
 
 def stamps(request: Request) -> dict[str, int]:
@@ -68,11 +69,9 @@ def _linked(work: Compilation) -> set[str]:
 
 def _read_for(depfile: Path) -> list[str]:
     try:
-        text = os.fsdecode(depfile.read_bytes()).replace("\\\n", " ")
+        return names_in(depfile.read_bytes())
     except OSError:
         raise BuildError(f"not published: the compiler wrote no {depfile.name}, so what it read is unknown") from None
-    names = re.findall(r"(?:\\[ #]|\S)+", text.partition("\n")[0].partition(": ")[2])
-    return [re.sub(r"\\([ #:])", r"\1", name).replace("$$", "$") for name in names]
 
 
 def _changed(path: str) -> BuildError:

@@ -50,7 +50,7 @@ def survey(
             except StoreError as error:
                 failures.append(str(error))
         if archive is None and (repair or not failures):
-            return Result(target, PLANNED)
+            return Result(target, SKIPPED, error=goal.unbuildable) if goal.unbuildable else Result(target, PLANNED)
         if failures:
             return Result(target, FAILED, error="; ".join(dict.fromkeys(failures)))
         return Result(target, CACHED, archive and archive.build)

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from elftools.common.exceptions import ELFError
-from elftools.elf.elffile import ELFFile
 
 from opcache.adapters import kind_named
 from opcache.adapters.protocol import Made
@@ -24,6 +22,7 @@ from opcache.model.build import Manifest, Needs
 from opcache.model.errors import BuildError, OpcacheError, Uncacheable
 from opcache.model.request import digest_of
 from opcache.model.verdict import lacking_library
+from opcache.native.linked import linked_libraries
 from opcache.store import Store, add_to_each
 from opcache.store.archive import Archive, origin, pack, pack_files
 
@@ -68,7 +67,7 @@ class Publisher:
         try:
             files = {name: _read_inside(work.folder, name) for name in work.outputs}
             binaries = [data for name, data in files.items() if name.endswith(".so") or data.startswith(b"\x7fELF")]
-            libraries, runpath = _linked_libraries(binaries, own=set(map(os.path.basename, work.outputs[1:])))
+            libraries, runpath = linked_libraries(binaries, own=set(map(os.path.basename, work.outputs[1:])))
         except (OSError, ELFError) as error:
             raise BuildError(f"not published: the linker left no usable {main} ({error})") from None
         files.update({work.printed: _messages(work)} if work.printed else {})
@@ -104,22 +103,3 @@ def _read_inside(folder: str, name: str) -> bytes:
     if not path.startswith(os.path.realpath(folder) + "/"):
         raise BuildError(f"not published: its output {name} lies outside its build folder")
     return read_bytes(path)
-
-
-def _linked_libraries(binaries: Iterable[bytes], own: set[str]) -> tuple[dict[str, tuple[str, ...]], tuple[str, ...]]:
-    """Return each shared library with the symbol versions used from it, and the folders named for finding them.
-
-    Those that are among the build's `own` outputs are left out.
-    """
-    libraries: dict[str, set[str]] = {}
-    folders: list[str] = []
-    for elf in map(ELFFile, map(io.BytesIO, binaries)):
-        for tag in (tag for section in elf.iter_sections("SHT_DYNAMIC") for tag in section.iter_tags()):
-            if tag.entry.d_tag == "DT_NEEDED":
-                libraries.setdefault(tag.needed, set())
-            folders += (getattr(tag, "runpath", "") or getattr(tag, "rpath", "")).split(":")
-        for section in elf.iter_sections("SHT_GNU_verneed"):
-            for library, versions in section.iter_versions():
-                libraries.setdefault(library.name, set()).update(version.name for version in versions)
-    needed = {name: tuple(sorted(versions)) for name, versions in libraries.items() if name not in own}
-    return needed, tuple(folder for folder in folders if folder.startswith(("/", "$ORIGIN", "${ORIGIN}")))

@@ -42,6 +42,12 @@ def of(described: str, name: str) -> bool | None:
     return name in with_companions(named) or here(name) or None
 
 
+def can_run(described: str) -> bool:
+    """Return True if this machine has the level of such a CPU, and each feature that it is said to have."""
+    level, *named = described.split("+")
+    return level in cpu.levels() and all(here(name) for name in named if not name.startswith("no"))
+
+
 def kernel_flags(described: str) -> list[str]:
     """Return the flags that /proc/cpuinfo would show for such a CPU."""
     level = level_of(described)

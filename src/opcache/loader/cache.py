@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from opcache import settings
 from opcache.adapters import kind_named
@@ -35,6 +35,10 @@ if TYPE_CHECKING:
     from opcache.host.node import ThisNode
     from opcache.loader.stores import JobStores
     from opcache.store.search import Search
+    from opcache.toolchain.choose import Chooser
+    from opcache.toolchain.parts import Toolchain
+
+T = TypeVar("T")
 
 
 class Cache:
@@ -43,6 +47,7 @@ class Cache:
         self._saved = saved
         self._scratch: dict[int, str] = {}  # by process
         self._announced: set[str] = set()  # the names that this process has said it compiled
+        self._served: set[str] = set()  # the keys for which a library has been given a build that it may turn down
         self.configure(given)
 
     def configure(self, given: Mapping[str, Any] | None) -> None:
@@ -51,9 +56,11 @@ class Cache:
         self.is_recording = bool(recording)
         self._read_settings(None if recording else given)  # `warm` outranks what its job passes to `activate`
         self.may_compile = self.settings.compile == "missing"
+        self.seconds_to_build: float = self.settings.build_timeout
         self.node_folder = None if self._bad_setting else find_node_folder(self.settings.node_dir, warn)
         self._unpacked = Unpacked(self.node_folder, self.settings.scope)
         self._job_stores: JobStores | None = None
+        self._chooser: Chooser | None = None
         os.environ.update(job_marks())
         self.summary = Summary(self.node_folder)
         self.listeners: list[Listener] = [self.summary, Log(self.settings.log)]
@@ -63,7 +70,7 @@ class Cache:
 
             self.listeners.append(recorder := Recorder(recording, self.settings, self.stores))
             own_folder = recorder.folder
-        self._library_caches = redirect(self.node_folder, self.settings.scope, own_folder)
+        self.libraries_folder = redirect(self.node_folder, self.settings.scope, own_folder)
 
     def require(self, request: Request, remark: str | None = None, has_tools: bool = False) -> Served:
         """With `has_tools`, the job could have compiled it, so the kind's own `least_mode` is enough to build it."""
@@ -80,8 +87,26 @@ class Cache:
         if all(listener.trusts_stores(request) for listener in self.listeners):
             served = self._look_up(request, lambda: not unlikely or self.stores.may_have_key(request), load=True)
         seconds = time.perf_counter() - began
+        self._served.update([request.key] if served else [])
         self.tell(Event.of(HIT if served else WANTED, request, served=served, seconds=seconds, is_code=is_code))
         return served
+
+    def choose(self, request: Request, use: Callable[[Served], T | None], varying: str | None = None) -> T | None:
+        from opcache.loader.variants import variants_of
+
+        self._require_settings()
+        began, named = time.perf_counter(), (request.kind, request.name)
+        sources = (lambda: self._unpacked.inputs_under(*named), lambda: self.stores.inputs_under(*named))
+        for variant in variants_of(request, varying, sources) if varying else [request]:
+            is_trusted = all(listener.trusts_stores(variant) for listener in self.listeners)
+            if is_trusted and (served := self._look_up(variant, lambda: True, load=True)):
+                self._served.add(variant.key)
+                seconds = time.perf_counter() - began
+                if (result := use(served)) is not None:
+                    is_code = kind_named(request.kind).is_code
+                    self.tell(Event.of(HIT, variant, served=served, seconds=seconds, is_code=is_code))
+                    return result
+        return None
 
     def has(self, request: Request) -> bool:
         if self._bad_setting:
@@ -94,32 +119,49 @@ class Cache:
             self.tell(Event.of(HIT, request))
         return trusted
 
+    def may_make(self, kind: str) -> bool:
+        modes = settings.COMPILE_MODES
+        return modes.index(self.settings.compile) >= modes.index(kind_named(kind).least_mode)
+
+    def miss(self, request: Request, remark: str | None = None) -> CacheMiss:
+        search = self.stores.search(request)
+        next(search.accepted(), None)  # run the search, so that the miss can say why each build was rejected
+        return self._miss(request, search, remark)
+
+    def toolchain(self, cxx: str | None) -> Toolchain:
+        from opcache.toolchain.choose import Chooser
+        from opcache.toolchain.demands import demands_of
+
+        settings.require_tools_to_answer(self.settings)
+        folder = self.node_folder or self.scratch()
+        self._chooser = self._chooser or Chooser(demands_of(torch_if_any(folder)), self.settings, folder)
+        return self._chooser.preferring(None, cxx, None).toolchain(False, None)
+
     @contextmanager
-    def lock(self, request: Request) -> Iterator[None]:
+    def lock(self, request: Request, seconds: float | None = None) -> Iterator[None]:
         self._require_settings()
-        with self.stores.lock(request):
+        with self.stores.lock(request, seconds=seconds):
             try:
                 yield
             except Exception:
                 self.tell(Event.of(RAISED, request))
                 raise
 
-    def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> None:
+    def publish(self, request: Request, files: Mapping[str, bytes], main: str, seconds: float) -> Served:
         from opcache.store.archive import pack_files
 
         kind = kind_named(request.kind)
-        if not self._allows(kind.least_mode):
-            search = self.stores.search(request)
-            next(search.accepted(), None)  # run the search, so that the miss can say why each build was rejected
-            raise self._miss(request, search)
+        if not self.may_make(request.kind):
+            raise self.miss(request)
         archive = pack_files(request, files, main, seconds, self.settings.sign_key)
         served = self._unpacked.put(archive, unpack=kind.kept_in is None)
         if kind.is_code and request.name not in self._announced:
             self._announced.add(request.name)
-            say(f"compiled the {kind.noun} {request.name} in {seconds:.1f} s")
+            say(f"compiled the {kind.noun} {request.shown} in {seconds:.1f} s")
         self.tell(Event.of(BUILD, request, served=served, seconds=seconds, is_code=kind.is_code))
         if not self.is_recording:  # the recorder has uploaded it, so as to report whether that worked
-            self.stores.upload_later(request, served)
+            self.stores.upload_later(request, served, is_needed=not kind.is_code and request.key in self._served)
+        return served
 
     def decline(self, kind: str, name: str, reason: str) -> None:
         self._require_settings()
@@ -130,7 +172,7 @@ class Cache:
         else:
             message = f"opcache: {name} cannot be cached: {reason}.\nWith --compile missing, each job builds it."
             warning = f"{name} cannot be cached, so it is built as usual"
-        if not self._allows(about.least_mode):
+        if not self.may_make(kind):
             self.tell(Event(MISS, kind, name, message=message))
             raise CacheMiss(message)
         warn(f"{warning}: {reason}")
@@ -152,8 +194,8 @@ class Cache:
 
     def remake_folders(self) -> None:
         self._unpacked.is_usable()
-        if self._library_caches and not os.path.isdir(self._library_caches):
-            mark_in_use(self._library_caches)
+        if self.libraries_folder and not os.path.isdir(self.libraries_folder):
+            mark_in_use(self.libraries_folder)
 
     def warn(self, message: str) -> None:
         warn(message)
@@ -172,7 +214,7 @@ class Cache:
 
         stores, search = self.stores, self.stores.search(request)
         self.tell(Event.of(WANTED, request))
-        may_compile = self.may_compile or (has_tools and self._allows(kind_named(request.kind).least_mode))
+        may_compile = self.may_compile or (has_tools and self.may_make(request.kind))
         with build.lock_sharing_errors(request, stores, may_compile):
             was_built = any(listener.fill(request) for listener in self.listeners)
             if served := self._find(search):
@@ -229,9 +271,6 @@ class Cache:
 
     def _trusts_copy(self, request: Request) -> bool:
         return all(listener.trusts_copy(request) for listener in self.listeners)
-
-    def _allows(self, least_mode: str) -> bool:
-        return settings.COMPILE_MODES.index(self.settings.compile) >= settings.COMPILE_MODES.index(least_mode)
 
     def _read_settings(self, given: Mapping[str, Any] | None) -> None:
         """Read the settings. Unless `activate` is asking, an error waits for a request, since a job may make none."""

@@ -43,9 +43,10 @@ def message(
     where = "on any machine with a toolchain and this Python environment"
     if causes & {LIBRARY, UNLOADABLE}:
         where = "on a machine with a toolchain and this node's libraries, or give the node what it lacks"
+    selectors = () if kind_named(request.kind).fill(request, node).needs_job else selectors
     words, with_job = [*_opcache(), "warm", *selectors], False
     if not selectors:
-        names, gpu, machine = kind_named(request.kind).fill(request, node)
+        names, gpu, machine, _ = kind_named(request.kind).fill(request, node)
         cpu = target_of(request, node, verdicts).cpu
         where, with_job = machine or where, not names
         words += [*names, *(["--gpu", gpu] if gpu else []), *(["--cpu", cpu] if cpu else [])]

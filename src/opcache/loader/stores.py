@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 
 from opcache.adapters import kind_named
 from opcache.environment.targets import listed_gpus
@@ -17,11 +17,12 @@ from opcache.loader.activation import JOB
 from opcache.loader.events import warn
 from opcache.loader.outbox import Outbox
 from opcache.model.build import Build, Served, folder_of
-from opcache.model.errors import StoreError
-from opcache.model.request import Request
+from opcache.model.errors import Gone, Refused, StoreError
+from opcache.model.request import Inputs, Request
 from opcache.model.target import Target
 from opcache.settings import Settings
 from opcache.store import Store, bundles, leases, open_stores
+from opcache.store.archive import peek
 from opcache.store.bundles.cache import BundleCache
 from opcache.store.layout import builds_in
 from opcache.store.search import Search
@@ -70,18 +71,31 @@ class JobStores:
         kind, _, name = folder_of(request.kind, request.name).rpartition("/")
         return self._may_list(kind, name)
 
+    def inputs_under(self, kind: str, name: str) -> Iterator[Inputs]:
+        """Yield the inputs of each key of this name, first from the node's bundles. Nothing is verified."""
+        seen: set[str] = set()
+        for store in [*([self._bundles.store] if self._bundles else []), *self.optional]:
+            try:
+                for stored in list(builds_in(store, folder_of(kind, name))):
+                    with suppress(Refused, Gone):
+                        if stored.build.folder not in seen:
+                            yield peek(store, stored.build).inputs
+                            seen.add(stored.build.folder)
+            except StoreError as error:
+                warn(str(error))
+
     def lock_path(self, request: Request) -> str | None:
         return self.node_folder and f"{self.node_folder}/locks/{request.key}"
 
     @contextmanager
-    def lock(self, request: Request, may_build: bool = False) -> Iterator[None]:
+    def lock(self, request: Request, may_build: bool = False, seconds: float | None = None) -> Iterator[None]:
         """Keep this node's other threads from fetching or building the request. A thread may nest these blocks."""
         path = self.lock_path(request)
         if path is None or (holder := (os.getpid(), threading.get_ident(), path)) in _held:
             yield
             return
         seconds_to_build = self._settings.build_timeout if may_build or self._settings.compile == "missing" else 0
-        seconds = max(self._seconds_to_fetch, seconds_to_build)
+        seconds = seconds or max(self._seconds_to_fetch, seconds_to_build)
 
         def announce(process: str) -> None:
             say(f"waiting up to {seconds} s for process {process}, which is fetching or building {request.shown}")
@@ -126,16 +140,15 @@ class JobStores:
             self._bundles.published(build, took)
         return bool(took)
 
-    def upload_later(self, request: Request, served: Served) -> None:
-        """Upload a build in the background, unless it is code that a store has by then.
+    def upload_later(self, request: Request, served: Served, is_needed: bool) -> None:
+        """Upload a build in the background, unless a store has one for its key by then.
 
-        All of a job's nodes meet a new kernel at the same step, and one copy is enough. A measurement is different: it
-        was only taken again because the stored one would not do.
+        All of a job's nodes meet a new kernel at the same step, and one copy is enough. But a build `is_needed` if the
+        job has made it because the stored one would not do.
         """
 
         def upload() -> None:
-            is_code = kind_named(request.kind).is_code
-            if self._writable(optional=True) and not (is_code and any(self.search(request, optional=True).accepted())):
+            if self._writable(optional=True) and (is_needed or not any(self.search(request, True).accepted())):
                 self.upload(served.build, served.data, optional=True)
 
         self._outbox.send(request.name, upload)

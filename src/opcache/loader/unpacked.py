@@ -15,7 +15,7 @@ from opcache.host.memo import FileMemo, file_digest, read_bytes
 from opcache.host.memory import is_lost, memory_code
 from opcache.model.build import MANIFEST, Build, Manifest, Served, folder_of
 from opcache.model.errors import OpcacheError, Refused
-from opcache.model.request import Request, digest_of
+from opcache.model.request import Inputs, Request, digest_of
 from opcache.model.verdict import Verdict, best_first, judge
 
 if TYPE_CHECKING:
@@ -42,6 +42,16 @@ class Unpacked:
             build, manifest = verdict.build, verdict.manifest
             if verdict.accepted and manifest and self._is_whole(build, manifest):
                 yield verdict, Served(build, manifest.main, self._paths(build, manifest))
+
+    def inputs_under(self, kind: str, name: str) -> Iterator[Inputs]:
+        """Yield the inputs of each build of this name."""
+        from glob import escape, glob  # most jobs never get here
+
+        for path in sorted(glob(f"{escape(self.root)}/{folder_of(kind, name)}/*/*/{MANIFEST}")) if self.root else ():
+            folder, _, stem = os.path.relpath(os.path.dirname(path), self.root).rpartition("/")
+            with suppress(OSError, Refused):
+                if build := Build.named(folder, stem):
+                    yield Manifest.parse(read_bytes(path), build).inputs
 
     def put(self, archive: Archive, unpack: bool = True, in_memory: bool = False) -> Served:
         """Return the build as a job gets it. With `unpack`, its files go in the node folder, or else in memory."""

@@ -20,16 +20,21 @@ class Wording(NamedTuple):
     """How to speak of the fields of one kind's keys."""
 
     phrases: Mapping[str, str] = {}  # for those whose values are digests, which mean nothing to a reader
-    sums: Sequence[str] = ()  # those that change with any other, and so are named only if nothing else differs
+    sums: Sequence[
+        str
+    ] = ()  # those that change with any other, and so are named only if nothing else differs; widest first
     releases: Sequence[str] = ()  # versions of the sources; if one differs, the changed sources are not listed
     word_lists: Sequence[str] = ()  # how the names of long fields start, of which only the words that differ are shown
+    family_mark: str = ""  # names that are equal up to this mark count as one, in the search for the nearest build
 
 
 def differences(built: Inputs, request: Request, wording: Wording | None = None) -> list[str]:
-    wanted, (phrases, sums, releases, word_lists) = request.inputs, wording or Wording()
+    wanted, (phrases, sums, releases, word_lists, _) = request.inputs, wording or Wording()
     changed = [name for name in {**wanted.fields, **built.fields} if built.fields.get(name) != wanted.fields.get(name)]
     sources = _source_differences(built, request) if set(releases).isdisjoint(changed) else []
     implied = {"torch build": "torch" in changed, "includes": bool(sources), **dict.fromkeys(sums, len(changed) > 1)}
+    if len(changed) > 1 and set(changed) <= set(sums):
+        implied[max(changed, key=sums.index)] = False
     found = []
     for name in (name for name in changed if not implied.get(name)):
         old, new = built.fields.get(name) or "(none)", wanted.fields.get(name) or "(none)"

@@ -25,6 +25,7 @@ class BuildGoal:
     failed: bool = False  # whether being skipped is a failure
     recipe: str | None = None  # the file that names it
     named_targets: bool = False  # whether a flag or a recipe named the targets
+    unbuildable: str | None = None  # why `warm` skips it if no store has it
 
     @classmethod
     def without_request(cls, kind: str, name: str, target: Target, why: str, reason: str) -> BuildGoal:

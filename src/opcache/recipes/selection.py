@@ -68,6 +68,7 @@ def _goals(names: Sequence[Name], recipes: Sequence[Recipe], hardware: Hardware,
     needs += [table.gpu_need(entry, scope.node_folder) for table, entry in entries]
     gpus = hardware.gpus_for(torch_if_any(scope.node_folder), GpuNeed.OF_TORCH in needs) if any(needs) else []
     scope = scope._replace(gpus=gpus, cpus=hardware.cpu_levels(), shipped=list(library.shipped()), names=_listed())
+    scope = scope._replace(cpus_are_chosen=bool(hardware.cpus or hardware.this_node or hardware.cluster))
     for selector, own in shares:
         yield from selector.goals(own, scope)
     for recipe in recipes:

@@ -99,7 +99,7 @@ class Recorder(Listener):
             if event.what == BUILD:
                 failed = Result(target, FAILED, error="no store could be written to")
                 result = Result(target, BUILT, served.build, event.seconds) if is_stored else failed
-            goal = BuildGoal(request, [target], LOADED if kind.is_code else f"the job measured its {kind.noun}")
+            goal = BuildGoal(request, [target], LOADED if kind.is_code else f"the job worked out its {kind.noun}")
             self._add(request, Report(goal, [result]).to_json(), served.files)
 
     def _add(self, request: Request, report: Mapping[str, object], files: Mapping[str, bytes]) -> None:

@@ -60,9 +60,14 @@ def pack(manifest: Manifest, files: Mapping[str, bytes], sign_key: str | None) -
 def pack_files(
     request: Request, files: Mapping[str, bytes], main: str, seconds: float, sign_key: str | None
 ) -> Archive:
-    """Pack files that need nothing of a node, because their key names any hardware that they depend on."""
+    """Pack files whose key names any hardware that they depend on. So they need at most libraries of a node."""
+    needs = Needs(Target(), False, {}, ())
+    if main.endswith(".so"):
+        from opcache.native.linked import linked_libraries  # a job that only fetches has no use for pyelftools
+
+        needs = Needs(Target(), False, *linked_libraries([files[main]], own=set()))
     digests = {name: digest_of(content) for name, content in files.items()}
-    manifest = Manifest(request.inputs, request.key, Needs(Target(), False, {}, ()), digests, main, origin(seconds))
+    manifest = Manifest(request.inputs, request.key, needs, digests, main, origin(seconds))
     return pack(manifest, files, sign_key)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from opcache.adapters import kind_named
@@ -21,6 +21,7 @@ from opcache.store.layout import Stored, builds_among, builds_in, pointer_at, re
 from opcache.store.protocol import Store, files_in
 
 _NEIGHBOURS_LISTED, _NEIGHBOURS_READ, _NEIGHBOURS_SHOWN = 500, 30, 3  # to explain a miss
+_NAMES_LISTED = 10_000
 
 
 class Found(NamedTuple):
@@ -125,10 +126,20 @@ class Search:
                 return judge(build, peek(store, build), self.request, self._node, wording=wording)
             return None
 
-        listed = islice(builds_in(store, folder_of(self.request.kind, self.request.name)), _NEIGHBOURS_LISTED)
+        listed = islice(chain.from_iterable(builds_in(store, name) for name in self._family(store)), _NEIGHBOURS_LISTED)
         by_key = {one.build.folder: one.build for one in sorted(listed, key=lambda one: -one.used)}
         by_key.pop(self._folder, None)
         return list(filter(None, in_parallel(verdict, islice(by_key.values(), _NEIGHBOURS_READ), store.workers)))
+
+    def _family(self, store: Store) -> list[str]:
+        """Return the folder of the request's name, and then those of the names that count as the same."""
+        kind, name = self.request.kind, self.request.name
+        own, mark = folder_of(kind, name), kind_named(kind).wording.family_mark
+        if not mark:
+            return [own]
+        plain, marked = folder_of(kind, name.partition(mark)[0]), folder_of(kind, name.partition(mark)[0] + mark)
+        listed = (f"{folder_of(kind)}/{one}" for one in store.names(folder_of(kind), _NAMES_LISTED))
+        return list(dict.fromkeys([own, plain, *(one for one in listed if one.startswith(marked))]))[:_NEIGHBOURS_READ]
 
     def _failed(self, error: StoreError) -> None:
         if str(error) not in self.failures:

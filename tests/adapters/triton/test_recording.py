@@ -30,7 +30,8 @@ def test_a_kernel_that_triton_refuses_is_no_failure_of_the_recording(site, on):
     assert "scale" not in site.record(env=on("8.0")).statuses
 
 
-def test_a_recording_starts_with_an_empty_inductor_cache_and_a_job_keeps_its_own(site, on):
+def test_with_a_torch_before_2_5_a_recording_starts_with_an_empty_inductor_cache_and_a_job_keeps_its_own(site, on):
+    site.relabel_torch(__version__="2.4.1")
     own = site.write("inductor/graph", "").parent
     site.script("import triton\nresult(os.listdir(os.environ['TORCHINDUCTOR_CACHE_DIR']))")
     env = on("8.0", TORCHINDUCTOR_CACHE_DIR=str(own))

@@ -24,7 +24,8 @@ class _Triton:
         return installed_folder() and triton_version()
 
     def cache_folders(self, is_recording: bool) -> Mapping[str, str]:
-        # A graph that Inductor has cached asks for no kernels, and a recording must see them all.
+        # A graph that Inductor has cached asks for no kernels, and a recording must see them all. This is for a torch
+        # that is too old for Inductor's own adapter.
         graphs = {"TORCHINDUCTOR_CACHE_DIR": "inductor"} if is_recording and folders_of("triton") else {}
         return {"TRITON_CACHE_DIR": "triton", **graphs}
 
