@@ -77,9 +77,9 @@ def dynamic():
 
 
 def tuned():
-    layer = torch.nn.Linear(KNOBS["width"], 32).eval()
-    with torch.no_grad(), config.patch(freezing=True):
-        return [torch.compile(layer, mode="max-autotune")(data())]
+    left, right = data(32).view(2, 16, -1), data(64).view(2, -1, 32)
+    with torch.no_grad():
+        return [torch.compile(lambda x, y: torch.bmm(x, y).relu(), mode="max-autotune")(left, right)]
 
 
 @contextlib.contextmanager

@@ -25,6 +25,7 @@ WATCHED = {
     "torch._inductor.compile_fx": "inductor",
     "torch._inductor.cpp_builder": "inductor",
     "torch._inductor.cpu_vec_isa": "inductor",
+    "torch._inductor.pattern_matcher": "inductor",
     "torch._inductor.runtime.triton_heuristics": "inductor",
 }
 

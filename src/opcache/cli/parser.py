@@ -237,7 +237,9 @@ def _tools(parser: argparse.ArgumentParser) -> None:
 
 
 def _compile(parser: argparse.ArgumentParser) -> None:
-    about = "what a job may compile: nothing (`never`), only kernels and graphs (`kernels`, the default), or all it lacks"
+    about = (
+        "what a job may compile: nothing (`never`), only kernels and graphs (`kernels`, the default), or all it lacks"
+    )
     parser.add_argument("--compile", choices=settings.COMPILE_MODES, help=about)
 
 

@@ -25,7 +25,7 @@ from opcache.loader.events import Log, Summary, warn
 from opcache.loader.opening import opens
 from opcache.loader.redirect import redirect
 from opcache.loader.unpacked import Unpacked
-from opcache.model.build import Served
+from opcache.model.build import Build, Served
 from opcache.model.errors import CacheMiss, UsageError
 from opcache.model.events import BUILD, DECLINED, HIT, MISS, RAISED, WANTED, Event, Listener
 from opcache.model.request import Request
@@ -48,6 +48,7 @@ class Cache:
         self._scratch: dict[int, str] = {}  # by process
         self._announced: set[str] = set()  # the names that this process has said it compiled
         self._served: set[str] = set()  # the keys for which a library has been given a build that it may turn down
+        self._turned_down: set[Build] = set()
         self.configure(given)
 
     def configure(self, given: Mapping[str, Any] | None) -> None:
@@ -99,13 +100,16 @@ class Cache:
         sources = (lambda: self._unpacked.inputs_under(*named), lambda: self.stores.inputs_under(*named))
         for variant in variants_of(request, varying, sources) if varying else [request]:
             is_trusted = all(listener.trusts_stores(variant) for listener in self.listeners)
-            if is_trusted and (served := self._look_up(variant, lambda: True, load=True)):
+            while is_trusted and (served := self._look_up(variant, lambda: True, load=True)):
                 self._served.add(variant.key)
                 seconds = time.perf_counter() - began
                 if (result := use(served)) is not None:
                     is_code = kind_named(request.kind).is_code
                     self.tell(Event.of(HIT, variant, served=served, seconds=seconds, is_code=is_code))
                     return result
+                if varying:  # the key's other builds would be turned down for the same reason
+                    break
+                self._turned_down.add(served.build)
         return None
 
     def has(self, request: Request) -> bool:
@@ -160,7 +164,7 @@ class Cache:
             say(f"compiled the {kind.noun} {request.shown} in {seconds:.1f} s")
         self.tell(Event.of(BUILD, request, served=served, seconds=seconds, is_code=kind.is_code))
         if not self.is_recording:  # the recorder has uploaded it, so as to report whether that worked
-            self.stores.upload_later(request, served, is_needed=not kind.is_code and request.key in self._served)
+            self.stores.upload_later(request, served, is_needed=request.key in self._served)
         return served
 
     def decline(self, kind: str, name: str, reason: str) -> None:
@@ -237,6 +241,8 @@ class Cache:
     def _from_node(self, request: Request, search: Search | None = None, load: bool = True) -> Served | None:
         if not load or self._trusts_copy(request):
             for verdict, served in self._unpacked.accepted(request, self._node, will_open=load and search is None):
+                if served.build in self._turned_down:
+                    continue
                 if not load or opens(request, verdict, served, self._node, search):
                     return served
         return None
@@ -244,7 +250,7 @@ class Cache:
     def _from_stores(self, search: Search, load: bool = True) -> Served | None:
         """Fetch and unpack the best build that opens. `search` is told only of one that fails on its second try."""
         request = search.request
-        for found in search.accepted():
+        for found in (one for one in search.accepted() if one.archive.build not in self._turned_down):
             served = self._unpacked.put(found.archive, unpack=kind_named(request.kind).kept_in is None)
             is_usable = not load or opens(request, found.verdict, served, self._node, None)
             if not is_usable and is_lost(served.path):  # the node folder has just been cleaned

@@ -12,7 +12,7 @@ from typing import Protocol
 from opcache.adapters import kind_named, order_of
 from opcache.adapters.registry import KINDS
 from opcache.builder import in_job
-from opcache.builder.report import BUILT, CACHED, FAILED, Report, Result
+from opcache.builder.report import BUILT, CACHED, FAILED, SKIPPED, Report, Result
 from opcache.model.build import Build
 from opcache.model.events import BUILD, COMPILED, DECLINED, HIT, RAISED, TOLD, WANTED, Event, Listener
 from opcache.model.goal import LOADED, BuildGoal
@@ -71,9 +71,10 @@ class Recorder(Listener):
         if request is None:
             if event.what == TOLD:
                 self._reports.tell(event.report)
-            elif event.what == DECLINED and not kind.is_made_by_library:
+            elif event.what == DECLINED:
                 goal = BuildGoal.without_request(event.kind, event.name, Target(), LOADED, event.message)
-                result = Result(Target(), FAILED, error=f"it cannot be cached: {event.message}")
+                status = SKIPPED if kind.is_made_by_library else FAILED  # the default mode lets a job make the first
+                result = Result(Target(), status, error=f"it cannot be cached: {event.message}")
                 self._reports.add(Report(goal, [result]).to_json(), None)
         elif event.what == WANTED and kind.is_code:
             self._reports.begin(order_of(request, event.targets or self._targets(request), self._stores.node_folder))

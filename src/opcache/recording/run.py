@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from opcache.adapters import every_adapter, known_kind
+from opcache.adapters import every_adapter
 from opcache.builder import plan
 from opcache.builder.lines import Lines
 from opcache.builder.report import FAILED, PLANNED
@@ -18,21 +18,18 @@ from opcache.builder.selected import goals_of, scope_in
 from opcache.builder.warm import Builder
 from opcache.environment import targets
 from opcache.environment.torch import torch_if_any
-from opcache.host import features
-from opcache.host.cpu import known_levels
 from opcache.host.deadline import within
 from opcache.model.errors import OpcacheError, StoreError, UsageError
 from opcache.model.goal import BuildGoal
-from opcache.model.target import level_of
 from opcache.model.text import some_of
 from opcache.native import answers
 from opcache.recipes.recipe import Recipe, write_recipe
 from opcache.recipes.selection import Selectors
-from opcache.recording import save, tools
+from opcache.recording import levels, save, tools
 from opcache.recording.collect import Collected, Collector, collector
 from opcache.recording.finish import finish
 from opcache.recording.reports import ADVICE, Plan
-from opcache.settings import RECORDING_CPU, Settings
+from opcache.settings import Settings
 from opcache.store import Store, open_stores
 from opcache.store.bundles import groups
 from opcache.store.signing import trusting_own_key, unfit_to_publish
@@ -79,7 +76,9 @@ class Recording:
         job_plan, likely = Plan(cpus, gpus, force, for_recipe=bool(path)), self._likely_shared(stores)
         with collector(job_plan, self.shared_folder, likely, node_folder, settings.store_timeout, self.say) as reports:
             try:
-                status = self._run_for_each_cpu(partial(job, settings._replace(compile="missing")), cpus, reports)
+                status, whole = levels.run_for_each(
+                    partial(job, settings._replace(compile="missing")), cpus, reports, self.say
+                )
             except KeyboardInterrupt:
                 if path and (seen := reports.collect()).entries:
                     self._save(seen, path, "the recording was interrupted")
@@ -87,7 +86,7 @@ class Recording:
             seen = reports.collect()
             if seen.told:
                 seen.entries[answers.KIND] = tools.entry_of(seen.told, command)
-            ok = self._conclude(seen, reports, status)
+            ok = self._conclude(seen, reports, status) and whole
             # Finish before the folders are removed: the job may have written sources into the caches inside them.
             requests = finish(seen, builder, force)
 
@@ -96,21 +95,6 @@ class Recording:
         requests += [report.to_json() for report in builder.warm(more) if report.goal.request.key not in known]
         groups.bundle(requests, stores, lines.warn)
         return Recorded(requests, status, seen.reached, ok)
-
-    def _run_for_each_cpu(
-        self, job: Callable[[Mapping[str, str]], int], cpus: Sequence[str], reports: Collector
-    ) -> int:
-        """Run the job, and return its status. If it has made code that no builder can, run it for each named CPU."""
-        runnable = sorted(filter(features.can_run, cpus), key=lambda cpu: -known_levels().index(level_of(cpu)))
-        status = job({**reports.variables(), **({RECORDING_CPU: runnable[0]} if runnable else {})})
-        if cpus != runnable[:1] and cpus and not status and (names := _made_for_its_cpu(reports.collect())):
-            for cpu in (cpu for cpu in cpus if cpu not in runnable):
-                self.say(f"warning: {some_of(names)} cannot be recorded for {cpu} here: that takes such a CPU")
-            for cpu in runnable[1:]:
-                self.say(f"running the command again, to record {some_of(names)} for {cpu}")
-                if status := job({**reports.variables(), RECORDING_CPU: cpu}):
-                    break
-        return status
 
     def _likely_shared(self, stores: Sequence[Store]) -> list[str]:
         """Return the folder stores, the recipe's folder and the working folder."""
@@ -168,16 +152,6 @@ class Recording:
         for selector in filter(None, (adapter.selector() for adapter in every_adapter())):
             for named, some in selector.follow_ups(requests, entries, scope):
                 yield from goals_of(Selectors(gpus=named, recipes=[Recipe.of(some)]), self.node_folder, True, self.say)
-
-
-def _made_for_its_cpu(seen: Collected) -> list[str]:
-    """Return the names of the code that a library has made inside the job, for the CPU that it ran on."""
-    names = []
-    for request in seen.requests:
-        kind = known_kind(request["kind"])
-        if kind and kind.is_made_by_library and kind.is_code and any(one["cpu"] for one in request["targets"]):
-            names.append(request.get("shown", request["name"]))
-    return sorted(set(names))
 
 
 def _why_nothing(seen: Collected, shared: Sequence[str]) -> str:

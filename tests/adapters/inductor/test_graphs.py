@@ -182,7 +182,9 @@ def test_a_graph_that_torch_does_not_cache_is_lowered_as_usual_and_refused_under
     site.script(
         SMALL.format("torch._inductor.config.fx_graph_cache = False").replace("torch\n", "torch._inductor.config\n")
     )
-    assert "is not cached: torch keeps no cache of it" in site.run("kernels").err
+    ran = site.call("opcache", "warm", "--", "python", "job.py")
+    assert "is not cached: torch keeps no cache of it" in ran.err
+    assert "skipped - it cannot be cached: torch keeps no cache of it" in " ".join(ran.out.split())
     assert outcomes(site, "kernel") == ["build"]
     assert "CacheMiss: opcache: _lambda_ cannot be cached" in site.run(status=1).err
 
@@ -250,6 +252,18 @@ def test_cpu_records_each_level_that_this_machine_can_run_and_names_the_others(j
     assert (len(served["sums"]), set(outcomes(job, "graph")), set(outcomes(job, "kernel"))) == (16, {"hit"}, {"hit"})
     job.opcache("check", "--recipe", "job.toml", "--cpu", f"x86-64-v2,{own}")
     assert "this is x86-64\n" in job.opcache("check", "--recipe", "job.toml", "--cpu", "x86-64", status=3).out
+
+
+def test_a_recording_fails_if_the_run_for_another_level_compiles_nothing(site):
+    site.script(SMALL.format("sys.exit() if os.path.exists('checkpoint') else open('checkpoint', 'w')"))
+    ran = site.opcache("warm", "--cpu", f"x86-64-v2,{levels()[-1]}", "--", "python", "job.py", status=1)
+    assert "the command did not make _lambda_, cpp for x86-64-v2" in ran.err
+
+
+def test_torchs_search_for_a_compiler_passes_over_one_that_is_absent(site):
+    site.script(SMALL.format("import torch._inductor.config as config; config.cpp.cxx = ('g++-99', 'g++')"))
+    site.run("kernels")
+    assert outcomes(site, "kernel") == ["build"]
 
 
 def test_a_recipe_lets_check_copy_and_gc_know_a_jobs_graphs_and_warm_says_that_it_cannot_make_them(job, bare):

@@ -32,7 +32,7 @@ PICK = """
 @pytest.mark.parametrize(
     ("flags", "named", "march", "isa", "has", "lacks"),
     [
-        (AMX, None, "x86-64-v4", "amx_tile (512", {"-mamx-bf16", "-mavx512bf16"}, {"-mamx-fp16"}),
+        (AMX, None, "x86-64-v4", "amx_tile (512", {"-mamx-tile", "-mavx512bf16"}, {"-mamx-fp16"}),
         ("", None, "x86-64-v4", "avx512 (512", {"-mavx512f"}, {"-mamx-tile", "-mavx512bf16", "-mavx512vnni"}),
         (AMX, "x86-64-v4+noamx-tile", "x86-64-v4", "avx512", {"-mavx512bf16"}, {"-mamx-tile", "-mamx-bf16"}),
         (AMX, "x86-64-v3", "x86-64-v3", "avx2 (256", {"-mavx2"}, {"-mavx512f", "-mavx512bf16", "-mamx-tile"}),

@@ -26,6 +26,7 @@ def site(site, triton, on):  # noqa: F811
 def test_a_kernels_configs_are_timed_once_for_each_model_of_gpu(site, bare):
     source = (ROOT / "tests/data/inductor_kernel.txt").read_text()
     source = source.replace('"x": 128', '"x": 1048576').replace('"autotune_pointwise": False', '"max_autotune": True')
+    source = source.replace('"kernel_name"', '"spill_threshold": 2**31, "kernel_name"')  # the stand-in makes up spills
     site.write("generated.txt", source)
     site.script(
         START

@@ -29,6 +29,16 @@ def fields(device: Any) -> dict[str, str]:
     }
 
 
+def precisions() -> list[str]:
+    """Return what float32 may be rounded to. Each older getter raises once a job has used the newer setter."""
+    torch = sys.modules["torch"]
+    backends = torch.backends
+    if not hasattr(backends.cudnn, "conv"):
+        return [f"matmul={torch.get_float32_matmul_precision()}", f"cudnn_tf32={backends.cudnn.allow_tf32}"]
+    parts = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv, "cpu_matmul": backends.mkldnn.matmul}
+    return [f"{name}={part.fp32_precision}" for name, part in parts.items()]
+
+
 def pinned_among(constants: Iterable[Any]) -> str:
     """Return the places of the constants that lie in pinned memory. torch's key has only their values."""
     if not sys.modules["torch"].cuda.is_initialized():

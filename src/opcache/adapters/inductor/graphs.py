@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # Well under the ten minutes that NCCL gives a collective, in case the lock's holder is held up by one of the waiter's.
 _SECONDS_TO_WAIT = 240
-_NOT_BY_TORCH = "torch keeps no cache of it, as with a custom pass that has no uuid, or if its graph cache is off"
+_NOT_BY_TORCH = "torch keeps no cache of it"
 
 requests: dict[str, Request] = {}  # by torch's key: the graphs that this process has met, or that a trace names
 
@@ -36,6 +36,7 @@ class _Lowering:
     def __init__(self) -> None:
         self.key: str | None = None
         self.graph: keys.Described | None = None
+        self.bypassed = ""  # torch's reason for making no key
         self.began = time.perf_counter()
         self.collectives = collectives.Collectives()
         self._held, self._guard = ExitStack(), threading.Lock()
@@ -66,6 +67,8 @@ def patch_cache(module: ModuleType, cache: Cache) -> bool:
     namespace["compiled_fx_graph_hash"] = keys.noting(namespace["compiled_fx_graph_hash"], _note)
     graphs._lookup_graph = staticmethod(_by_name(graphs._lookup_graph, _look_up, cache))
     graphs._save_graph = staticmethod(_by_name(graphs._save_graph, _save, cache))
+    if prepare_key := getattr(graphs, "prepare_key", None):
+        graphs.prepare_key = staticmethod(_noting_bypass(prepare_key))
     if cache.is_recording and (bundler := namespace.get("TritonBundler")):
         bundler.read_and_emit = staticmethod(lambda bundle: None)  # so that a recipe gets the kernels of a stored graph
     return True
@@ -92,8 +95,9 @@ def patch_lowering(module: ModuleType, cache: Cache) -> bool:
 
     @wraps(lower)
     def lower_if_allowed(*args: Any, **kwargs: Any) -> Any:
-        graph = _thread.lowering and _thread.lowering.graph
-        if reason := graph.unfaithful if graph else _NOT_BY_TORCH:
+        lowering = _thread.lowering or _Lowering()
+        bypassed = f"{_NOT_BY_TORCH} ({lowering.bypassed})" if lowering.bypassed else _NOT_BY_TORCH
+        if reason := lowering.graph.unfaithful if lowering.graph else bypassed:
             with frames.keeping_misses():
                 cache.decline(GRAPH, frames.function().name, reason)
         return lower(*args, **kwargs)
@@ -116,6 +120,17 @@ def _by_name(original: Callable[..., Any], hook: Callable[..., Any], cache: Cach
             return hook(original, signature.bind(*args, **kwargs).arguments, cache)
 
     return hooked
+
+
+def _noting_bypass(prepare_key: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(prepare_key)
+    def prepare_and_note(*args: Any, **kwargs: Any) -> Any:
+        prepared = prepare_key(*args, **kwargs)
+        if _thread.lowering:
+            _thread.lowering.bypassed = prepared[1].get("cache_bypass_reason", "")
+        return prepared
+
+    return prepare_and_note
 
 
 def _note(key: str, graph: keys.Described) -> None:

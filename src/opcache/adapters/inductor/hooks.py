@@ -35,6 +35,10 @@ def patch(module: ModuleType, cache: Cache) -> None:
         from opcache.adapters.inductor import graphs
 
         lacking += [] if graphs.patch_lowering(module, cache) else ["it lowers graphs even if compiling is off"]
+    elif name == "pattern_matcher":
+        from opcache.adapters.inductor import own_code
+
+        lacking += [] if own_code.patch_patterns(module) else ["an edit to one of the job's patterns is not seen"]
     elif name == "autograd_cache":
         from opcache.adapters.inductor import traces
 

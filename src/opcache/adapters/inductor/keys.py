@@ -59,6 +59,8 @@ def patch(details: Any, node_folder: Callable[[], str | None]) -> None:
         is_trace, torch = hasattr(self, "aot_config"), sys.modules["torch"]
         nodes = [node for module in _graph_modules(gm) for node in module.graph.nodes]
         tensors = list(_tensors([*example_inputs, *(_value(node) for node in nodes)]))
+        if tensors and all(tensor.device.type == "cpu" for tensor in tensors):
+            self.system_info = None  # which is the GPU's name and Triton's hash
         fields, unfaithful = _lacking(tensors, self.inductor_config, is_trace), None
         fields["pinned constants"] = gpu.pinned_among(_constants(gm))
         try:
@@ -117,9 +119,7 @@ def _switches(torch: Any) -> Iterator[str]:
     yield from (name for name in ("mkldnn", "cudnn") if getattr(backends, name).enabled)
     yield f"attention_order={getattr(torch._C, '_get_sdp_priority_order', list)()}".replace(" ", "")
     yield f"half_attention_sums={backends.cuda.fp16_bf16_reduction_math_sdp_allowed()}"
-    # The older getter raises once a job has used the newer setter.
-    precision = getattr(getattr(backends.mkldnn, "matmul", None), "fp32_precision", None)
-    yield f"matmul_precision={precision or torch.get_float32_matmul_precision()}"
+    yield from gpu.precisions()
 
 
 def _checks_left_out() -> str:

@@ -26,7 +26,7 @@ _PHRASES = {
     "operations": "built from other operations: the model's code, or the path through it, has changed",
     "Inductor's settings": "built with other settings of Inductor",
     "custom operators": "built for a custom operator with another schema, or with outputs of another shape or dtype",
-    "custom lowerings": "built with another version of a file that adds a lowering, decomposition or pass to Inductor",
+    "custom lowerings": "built with another version of a file that adds a lowering, pattern or pass to Inductor",
     "C++ source": "built from another source",
     "what is timed": "measured for another operation or other candidates",
 }

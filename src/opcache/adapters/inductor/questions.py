@@ -5,10 +5,12 @@ torch asks only for the compiler's family, by which it chooses a few flags. A ke
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import shutil
 import subprocess
+import sys
 import warnings
 from types import ModuleType
 from typing import Any
@@ -53,12 +55,19 @@ class _Warnings:
             warnings.warn(message, category, stacklevel + 1)
 
 
+def _searched() -> list[str]:
+    named = sys.modules["torch._inductor.config"].cpp.cxx
+    return [one for one in (named if isinstance(named, (list, tuple)) else [named]) if one]
+
+
 def _answer(command: Any, options: dict[str, Any]) -> str | bytes | None:
     """Return the first line of `COMPILER --version`, going by the compiler's name; or None to run the command."""
     if isinstance(command, (str, bytes)) or len(command) < 2 or command[-1] != "--version":
         return None
     program = str(command[-2])
     names = f"{os.path.basename(program)} {os.path.basename(os.path.realpath(located(program) or program))}"
+    if not located(program) and any(map(located, _searched())) and program in _searched():
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), program)  # so that torch tries the next
     if _INTEL.match(names) and located(program):  # torch checks its version too
         return None
     answer = _CLANG if "clang" in names else _GCC

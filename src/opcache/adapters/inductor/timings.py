@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import inspect
 import json
+import math
 import os
 import sys
 import threading
@@ -48,7 +49,8 @@ def patch_choices(module: ModuleType, cache: Cache) -> bool:
             if timings.keys() >= set(candidates.values()):
                 return {choice: timings[name] for choice, name in candidates.items()}
             measured = time_choices(*args, **kwargs)
-            if measured.keys() >= candidates.keys():
+            # A candidate may have failed for a reason that passes, such as a missing compiler or a full GPU.
+            if measured.keys() >= candidates.keys() and all(map(math.isfinite, measured.values())):
                 timings.update({name: measured[choice] for choice, name in candidates.items()})
             return measured
 
@@ -62,7 +64,8 @@ def patch_choices(module: ModuleType, cache: Cache) -> bool:
     @wraps(put)
     def set_value(self: Any, *keys: str, value: Any) -> None:
         put(self, *keys, value=value)
-        cache.publish(_request("padding", keys, cache), {_FILE: as_json({"value": value})}, _FILE, 0)
+        with _stored(_request("padding", keys, cache), cache) as timings:
+            timings.setdefault("value", value)
 
     choices.lookup, values.lookup, values.set_value = timed, lookup, set_value
     return True
@@ -110,14 +113,17 @@ def _request(name: str, asked: Sequence[object], cache: Cache) -> Request:
         machine: Mapping[str, str] = gpu.fields(torch.cuda.current_device())
     else:
         machine = {**level.fields(), "cpu model": level.model()}
-    precision = getattr(torch.backends.cuda.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision()
-    fields = {"what is timed": digest_of(f"{text} {precision}".encode()), **machine}
+    fields = {"what is timed": digest_of(f"{text} {gpu.precisions()}".encode()), **machine}
     return request_of(TIMINGS, name[:80], {**installed_torch(cache.node_folder).fields(), **fields})
 
 
 @contextmanager
 def _stored(request: Request, cache: Cache) -> Iterator[dict[str, Any]]:
     """Yield the stored timings, or an empty table. If the block adds to it, publish it."""
+    config = sys.modules["torch._inductor.config"]
+    if config.force_disable_caches or not config.autotune_local_cache:  # the job wants to measure
+        yield {}
+        return
     stored = cache.choose(request, lambda served: dict(json.loads(content(served, _FILE)))) or {}
     began, timings = time.perf_counter(), dict(stored)
     yield timings
