@@ -10,7 +10,7 @@ CHANGED = {
     "sums+lower_isa": "vector ISA" if RELEASE >= (2, 6) else None,  # before that, Inductor ignores the variable
     "sums+two_threads": "built for thread count 1; this is 2",
     "sums+doubles": "built for default dtype float32; this is float64",
-    "sums+unsafe_math": "changed settings now have cpp.enable_unsafe_math_opt_flag=True",
+    "sums+unsafe_math": "now have cpp.enable_unsafe_math_opt_flag=True",
     "sums+edited": "built from other operations",
     "sums+wider": "inputs had float32[8,64], and now have float32[8,96]",
     "sums+wider+suppressed": "no build of",

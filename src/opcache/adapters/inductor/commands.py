@@ -13,6 +13,7 @@ from typing import Any
 from opcache.adapters.inductor import level
 from opcache.adapters.inductor.request import KERNEL, request_of
 from opcache.environment.torch import installed_torch
+from opcache.host import cpu
 from opcache.host.memo import read_bytes
 from opcache.host.programs import without_launcher
 from opcache.model.request import digest_of
@@ -20,6 +21,7 @@ from opcache.native.folders import holds_toolkit, is_system, is_toolkit
 
 HEADER_MARK = "precompiled:"  # follows `-include`, before the name of a header that the source starts with anyway
 _PRECOMPILING = "TORCH_INDUCTOR_PRECOMPILE_HEADERS"  # follows `-D`
+_STRICT_MATH = {"-fno-unsafe-math-optimizations", "-ffp-contract=off"}  # as by default
 # torch 2.5 writes its header into its cache folder, under the hash of its content, and includes it by that path.
 PREFIX_HEADER = re.compile(r'/[^"\n]*/(c[a-z2-7]{51}\.h)')
 # torch passes these to one family of compilers only.
@@ -54,6 +56,10 @@ class Commands:
         texts = (PREFIX_HEADER.sub(r"\1", data.decode(errors="replace")) for data in self.sources.values())
         self.cpu = level.current(with_avx2=any(word.endswith("CPU_CAPABILITY_AVX2") for word in flags))
         fields = {"cpu": self.cpu, "flags": " ".join(flags), "C++ source": digest_of("\0".join(texts).encode())}
+        # Where the compiler may reorder or fuse arithmetic, it does so by the CPU's model, and the bits differ.
+        self.is_native = "-march=native" in flags and not set(flags) >= _STRICT_MATH
+        if self.is_native:
+            fields["cpu model"] = f"{level.model()} ({digest_of(' '.join(sorted(cpu.features())).encode())[:8]})"
         self.request = request_of(KERNEL, "cpp", {**torch.fields(), **fields})
         foreign = next((word for word in flags if "/" in word and not is_system(word[word.index("/") :])), None)
         self.unfaithful = foreign and f"it is built with {foreign}, unlike Inductor's own kernels"

@@ -45,7 +45,7 @@ def compile_kernel(commands: Commands, toolchain: Toolchain, cache: Cache) -> tu
             Path(folder, name).write_bytes(data)
         read: list[str] = []
         for step in commands.steps:
-            words = _for_compiler(step, commands.cpu, compiler)
+            words = _for_compiler(step, commands.cpu, compiler, commands.is_native)
             for place in [place for place, word in enumerate(words) if word.startswith(HEADER_MARK)]:
                 header = words[place].removeprefix(HEADER_MARK)
                 del words[place - 1 : place + 1]
@@ -59,14 +59,14 @@ def compile_kernel(commands: Commands, toolchain: Toolchain, cache: Cache) -> tu
         return Path(folder, commands.output).read_bytes(), _users_header(commands, read, toolchain)
 
 
-def _for_compiler(step: Sequence[str], cpu: str, compiler: Compiler) -> list[str]:
+def _for_compiler(step: Sequence[str], cpu: str, compiler: Compiler, is_native: bool = False) -> list[str]:
     """Return the arguments with the CPU in place of `native`, and without those that this compiler would refuse."""
     has = [name for name in features.optional(level_of(cpu)) if name in level.FEATURES and features.of(cpu, name)]
     known = [name for name in has if knows(compiler, level_of(cpu), name)]
     refused = {f"-m{name}" for name in has if name not in known}
     refused.update(flag for family, flags in ONLY_FOR.items() if family != compiler.family for flag in flags)
-    kept = shlex.join(word for word in step if word not in refused)
-    return shlex.split(retarget(kept, Target(cpu), compiler, False, known))
+    kept = [word for word in step if word not in refused]
+    return kept if is_native else shlex.split(retarget(shlex.join(kept), Target(cpu), compiler, False, known))
 
 
 def _compiling(words: Sequence[str], commands: Commands) -> list[str]:
