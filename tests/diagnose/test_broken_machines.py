@@ -143,6 +143,7 @@ def test_a_lock_is_stale_unless_a_process_holds_it(site):
         assert explained(site, job.communicate()[1]) == ["stale-lock"]
 
 
+@pytest.mark.slow
 def test_no_libaio_matters_only_to_nvme_offload(site):
     under = site.mounting(
         *(f"mount --bind /dev/null {path}" for path in site.call("find", "/usr/lib", "-name", "libaio.so").out.split())

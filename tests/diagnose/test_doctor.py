@@ -96,6 +96,7 @@ def test_tools_that_hang_and_a_store_that_does_not_answer_are_not_waited_for(sit
     ]
 
 
+@pytest.mark.slow
 def test_each_stores_reach_and_rights_are_shown_and_nothing_is_written(site, s3):
     site.opcache("warm", *EXTENSION)
     s3.allow_anyone_to_read()

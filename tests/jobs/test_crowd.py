@@ -33,7 +33,7 @@ def collecting(site):
 @pytest.mark.parametrize(
     ("server", "with_gc", "seed"),
     [
-        ("nfs", True, 1),
+        pytest.param("nfs", True, 1, marks=slow),
         ("s3", False, 2),
         pytest.param("nfs", False, 3, marks=slow),
         pytest.param("s3", True, 4, marks=slow),

@@ -22,6 +22,7 @@ def assert_trained(site, ran, ranks):
     assert {event["event"] for event in site.events()} == {"hit"}
 
 
+@pytest.mark.slow
 def test_deepspeeds_launcher(site, bare):
     command = ("opcache", "run", "--", "deepspeed", "--num_accelerators", "1", JOB)
     assert_trained(site, site.call(*site.private_network(), *bare, *command), 1)

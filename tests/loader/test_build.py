@@ -18,6 +18,7 @@ def test_one_rank_builds_and_publishes_and_the_node_prints_one_summary(site):
     assert "0 loaded from the cache, 1 compiled (ext), 0 missed" in ran.err
 
 
+@pytest.mark.slow
 def test_every_waiting_rank_gets_the_compilers_own_error(site):
     site.extension("undeclared_name")
     site.script("""

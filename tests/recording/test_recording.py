@@ -51,6 +51,7 @@ def interrupted_job(site, interruption, after=""):
 
 
 @pytest.mark.xdist_group("slurm")
+@pytest.mark.slow
 def test_a_job_on_two_slurm_nodes_is_recorded_whole_built_once_and_cleaned_up_after(site, slurm):
     for name in ("both", "only0", "only1"):
         site.write(f"src/{name}.cpp", module(1))
@@ -62,6 +63,7 @@ def test_a_job_on_two_slurm_nodes_is_recorded_whole_built_once_and_cleaned_up_af
     assert (leftovers(site), list(site.node.glob("scratch/*"))) == ([], [])
 
 
+@pytest.mark.slow
 def test_bare_hosts_report_through_the_recipes_folder_when_they_share_no_folder_store(site):
     if os.geteuid() or not shutil.which("sshd", path=site.env["PATH"]):
         pytest.skip("needs root and sshd")

@@ -9,7 +9,7 @@ from compiling import write_library
 from harness import ROOT, launching, module, package_folder
 from release.installed import RELEASES, release_folder
 
-pytestmark = pytest.mark.xdist_group("release")
+pytestmark = [pytest.mark.upgrade, pytest.mark.xdist_group("release")]
 NATIVE = f"""
     import opcache
     from deepspeed.ops.op_builder import CPUAdamBuilder

@@ -16,6 +16,7 @@ def toolchain_of(site, name="ext"):
     return site.manifests(name)[0]["provenance"]["toolchain"]
 
 
+@pytest.mark.slow
 def test_a_gcc_that_is_too_old_is_passed_over_for_another(site):
     site.first_on_path(*conda_gcc("gcc-old"))
     site.extension(3, "#include <c10/util/ArrayRef.h>")
@@ -81,6 +82,7 @@ def test_missing_python_headers_are_named_as_such(site):
     assert ": python-h-missing: " in site.call(*under, "opcache", "warm", *HERE, status=1).err
 
 
+@pytest.mark.slow
 def test_a_trial_is_remembered_until_the_compiler_changes(site):
     site.light_deepspeed()
     text = f'#!/bin/sh\ncase "$*" in *trial.cpp) echo >> {site.folder}/trials;; esac\nexec g++ "$@"\n'

@@ -41,6 +41,7 @@ def test_a_recorded_jobs_kernels_come_in_one_download_and_a_damaged_bundle_does_
     site.opcache("verify")
 
 
+@pytest.mark.slow
 def test_jobs_bundle_the_kernels_that_they_publish(site, on, s3):
     site.use_store(s3.url())
     site.script(launching(JOB, "right"))

@@ -84,6 +84,7 @@ def test_a_module_that_kills_its_importer_fails_its_own_kernels_alone(site, on):
     assert "the process that imports fatal died" in ran.err
 
 
+@pytest.mark.slow
 def test_a_recording_builds_for_the_other_gpus_named_and_a_failure_stops_no_other_kernel(site, on):
     site.script(launching("scale[(1,)](x, 20, 2.0, BLOCK=32)\nfill[(1,)](x, tl.float8e4nv)"))
     ran = site.record("--gpu", "8.0,9.0", env=on("9.0"), status=1)
