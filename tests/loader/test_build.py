@@ -2,6 +2,8 @@
 
 import shutil
 
+import pytest
+
 RANKS = ("torchrun", "--standalone", "--nproc_per_node", "3", "job.py")
 
 
