@@ -328,11 +328,7 @@ def test_a_collective_inside_the_compiler_does_not_deadlock_and_its_graph_is_nev
 
 def test_on_an_older_torch_it_stands_aside_and_says_so(site):
     site.relabel_torch(__version__="2.4.1")
-    site.script(
-        SMALL.format("print(os.environ['TORCHINDUCTOR_CACHE_DIR'])").replace(
-            "torch.compile(", "torch.compile(options={'cpp.vec_isa_ok': False}, model="
-        )
-    )
+    site.script(SMALL.format("print(os.environ['TORCHINDUCTOR_CACHE_DIR'])"))
     own = str(site.folder / "own")
     ran = site.run("kernels", env={"TORCHINDUCTOR_CACHE_DIR": own})
     assert (ran.out.splitlines()[0], "are cached for torch 2.5 and later" in ran.err) == (own, True)
