@@ -288,16 +288,16 @@ def test_a_recipe_lets_check_copy_and_gc_know_a_jobs_graphs_and_warm_says_that_i
 
 
 RANKS = """
-    import datetime, torch, torch.distributed as dist
+    import datetime, threading, torch, torch.distributed as dist
     from torch._inductor import graph
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=100))
     run = graph.GraphLowering.run
     def noting(*args):
         open("lowered", "a").write("x")
         if "TOGETHER" in os.environ:  # as Inductor's own passes for collectives do
-            from torch._subclasses.fake_tensor import unset_fake_temporarily
-            with unset_fake_temporarily():
-                dist.all_gather_object([None] * dist.get_world_size(), 1)
+            # From another thread: in the compiling one, gloo can hang in torch 2.14.1, also without opcache.
+            gather = threading.Thread(target=dist.all_gather_object, args=([None] * dist.get_world_size(), 1))
+            gather.start(), gather.join()
         return run(*args)
     graph.GraphLowering.run = noting
     dist.barrier()
